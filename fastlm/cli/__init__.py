@@ -1,0 +1,43 @@
+"""The `fastlm` command.
+
+Command modules import PyTorch inside their functions, so that `--help` answers at once. A command reports a
+user's mistake by raising ValueError or OSError.
+"""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from fastlm.cli import info
+
+app = typer.Typer(
+    help="Train and use ELMo, GPT and BERT, built from fused layers.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.command()(info.info)
+
+
+@app.callback()
+def _keep_subcommands() -> None:
+    pass
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        return app(arguments or ["--help"], prog_name="fastlm", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        return _refuse(f"{error.format_message()} (see --help)", status=2)
+    except OSError as error:
+        return _refuse(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except ValueError as error:
+        return _refuse(str(error))
+
+
+def _refuse(message: str, status: int = 1) -> int:
+    print("fastlm:", *(line.strip() for line in message.splitlines()), file=sys.stderr)
+    return status
