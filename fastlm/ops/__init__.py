@@ -1,0 +1,1 @@
+"""One file an op: argument checks, choice of backend, buffers and autograd."""

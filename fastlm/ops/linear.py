@@ -1,0 +1,83 @@
+"""Matrix products. `matmul` is the one place that chooses between PyTorch's libraries and our microkernel."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastlm.ops.backends import SHAPES_ONLY, choose, launchers
+from fastlm.ops.checks import check_float, check_like
+from fastlm.ops.primitive import autocast_dtype, cast, needs_grad, primitive
+
+
+def matmul(
+    backend: str, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
+) -> Tensor:
+    """Sets `out` to a @ b + bias, or adds a @ b to it. `out` may be wider than the operands when adding."""
+    if backend == SHAPES_ONLY:
+        return out
+    if backend == "cpu" and launchers("cpu", "matmul").try_matmul(a, b, out, bias, accumulate):
+        return out
+    if accumulate:
+        return out.addmm_(a, b) if out.dtype == a.dtype else out.add_(a @ b)
+    return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
+
+
+def matmul_like(backend: str, a: Tensor, b: Tensor, like: Tensor) -> Tensor:
+    """a @ b, laid out like the matrix `like`, so that autograd adopts it as a gradient without a copy."""
+    if like.stride(0) == 1 and like.stride(1) != 1:
+        return matmul(backend, b.t(), a.t(), a.new_empty(b.shape[1], a.shape[0])).t()
+    return matmul(backend, a, b, a.new_empty(a.shape[0], b.shape[1]))
+
+
+@primitive
+def _linear_forward(backend: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if x.dim() == 2:
+        return matmul(backend, x, weight.t(), x.new_empty(x.shape[0], weight.shape[0]), bias)
+    out = x.new_empty(*x.shape[:-1], weight.shape[0])
+    matmul(backend, _matrix(x), weight.t(), _matrix(out), bias)
+    return out
+
+
+@primitive
+def _product(backend: str, a: Tensor, b: Tensor, like: Tensor) -> Tensor:
+    return matmul_like(backend, a, b, like)
+
+
+def _matrix(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return _linear_forward("cpu", x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        rows = _matrix(grad)
+        grad_x = linear(grad, weight.t()) if needs_x else None
+        grad_weight = None
+        if needs_weight and torch.is_grad_enabled():
+            grad_weight = rows.t() @ _matrix(x)
+        elif needs_weight:
+            grad_weight = _product("cpu", rows.t(), _matrix(x), weight)
+        return grad_x, grad_weight, rows.sum(0) if needs_bias else None
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """torch.nn.functional.linear, on our microkernel where that is the faster."""
+    if not x.is_cpu or choose(x, weight, bias) != "cpu":
+        return F.linear(x, weight, bias)
+    if dtype := autocast_dtype(x):
+        x, weight, bias = cast(x, dtype), cast(weight, dtype), cast(bias, dtype)
+    check_float("input", x)
+    check_like("weight", weight, (weight.shape[0], x.shape[-1]), x)
+    check_like("bias", bias, weight.shape[:1], x)
+    if needs_grad(x, weight, bias):
+        return _Linear.apply(x, weight, bias)
+    return _linear_forward("cpu", x, weight, bias)
