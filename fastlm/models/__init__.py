@@ -1,0 +1,1 @@
+"""ELMo, GPT and BERT, and their checkpoints."""
