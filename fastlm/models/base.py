@@ -36,7 +36,7 @@ class Transformer(nn.Module):
     positions: nn.Embedding
     accepts_loss_kwargs = True  # transformers' Trainer then passes num_items_in_batch
 
-    def __init__(self, config: TransformerConfig | None, options: dict[str, Any]) -> None:
+    def __init__(self, config: TransformerConfig | None = None, **options: Any) -> None:
         super().__init__()
         if config is not None and not isinstance(config, self.config_class):
             raise TypeError(f"expected a {self.config_class.__name__}, not {type(config).__name__}")
@@ -107,7 +107,7 @@ class Transformer(nn.Module):
             source = convert.Source(checkpoint.Weights(folder), family)
             config = convert.import_config(theirs, source, cls.config_class)
             with torch.device("meta"):
-                model = cls(config, **options)  # type: ignore[call-arg]
+                model = cls(config, **options)
             target = torch.get_default_device() if device is None else torch.device(device)
             state = convert.import_weights(model.state_dict(), source, model.config.task, target, dtype)
         except ValueError as error:
@@ -119,7 +119,7 @@ class Transformer(nn.Module):
     def save_pretrained(self, folder: str | os.PathLike[str], state: dict[str, Tensor] | None = None) -> None:
         """Write a folder that fastlm and transformers load. `state` stands in for a sharded model's own."""
         with torch.device("meta"):
-            layout = type(self)(self.config, bias=True).state_dict()  # type: ignore[call-arg]
+            layout = type(self)(self.config, bias=True).state_dict()
         state = dict(self.state_dict() if state is None else state)
         for name, like in layout.items():
             if name.endswith("bias") and not self.config.bias:
@@ -170,11 +170,15 @@ class Transformer(nn.Module):
             self.output_bias = grown(self.output_bias)
         return range(old, old + count)
 
-    def gradient_checkpointing_enable(self, enabled: bool = True, **_trainer_options: Any) -> None:
-        """Recompute each block in the backward pass instead of keeping its activations."""
-        for block in self.modules():
-            if isinstance(block, TransformerBlock):
-                block.checkpointing = enabled
+    def gradient_checkpointing_enable(self, every_n_layers: int = 1, offload: bool = False, **_: Any) -> None:
+        """Recompute every nth block in the backward pass instead of keeping its activations; 0 for none."""
+        if offload:
+            raise ValueError("offloading activations is not implemented")
+        blocks = [module for module in self.modules() if isinstance(module, TransformerBlock)]
+        for layer, block in enumerate(blocks):
+            block.checkpointing = every_n_layers > 0 and layer % every_n_layers == 0
+
+    activation_checkpointing_enable = gradient_checkpointing_enable  # transformers' Trainer knows both names
 
     def lm_logits(self, hidden: Tensor) -> Tensor:
         """Scores over the vocabulary for final hidden states, (..., width)."""

@@ -24,9 +24,6 @@ class BERT(Transformer):
     config_class = BERTConfig
     config: BERTConfig
 
-    def __init__(self, config: BERTConfig | None = None, **options: Any) -> None:
-        super().__init__(config, options)
-
     def _build(self) -> None:
         config = self.config
         width, first = config.width, config.first_position

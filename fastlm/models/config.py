@@ -1,6 +1,7 @@
 """The sizes and options of GPT and BERT."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
 from fastlm.models.families import FAMILIES
@@ -72,6 +73,16 @@ class TransformerConfig:
     def rate(self, dropout: float | None) -> float:
         """One of the special dropout rates, which default to `dropout`."""
         return self.dropout if dropout is None else dropout
+
+    # transformers' Trainer and its loggers call these three on any model's config.
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def to_json_string(self) -> str:
+        return json.dumps(self.to_dict(), indent=2)
+
+    def get_text_config(self) -> "TransformerConfig":
+        return self
 
     def _require_number(self, name: str, kind: Any, low: float, high: float) -> None:
         value = getattr(self, name)

@@ -131,7 +131,7 @@ def _label_names(theirs: dict[str, Any], count: int) -> tuple[str, ...]:
 
 def export_config(config: TransformerConfig, dtype: torch.dtype) -> dict[str, Any]:
     family = FAMILIES[config.family]
-    fields = vars(config) | {
+    fields: dict[str, Any] = vars(config) | {
         "attention_dropout": config.rate(config.attention_dropout),
         "embedding_dropout": config.rate(config.embedding_dropout),
         "activation": next(key for key, ours in family.activations.items() if ours == config.activation),
@@ -180,7 +180,7 @@ def import_weights(
 
 def export_weights(state: Mapping[str, Tensor], config: TransformerConfig) -> dict[str, Tensor]:
     family = FAMILIES[config.family]
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for ours, tensor in state.items():
         parts = their_names(ours, family, config.task)
         tensors |= dict(zip(parts, _split(ours, tensor, len(parts), family), strict=True))

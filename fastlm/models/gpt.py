@@ -24,9 +24,6 @@ class GPT(Transformer):
     config_class = GPTConfig
     config: GPTConfig
 
-    def __init__(self, config: GPTConfig | None = None, **options: Any) -> None:
-        super().__init__(config, options)
-
     def _build(self) -> None:
         config = self.config
         self.tokens = embedding(config.vocab_size, config.width)

@@ -49,7 +49,7 @@ _FORWARDS: dict[str, Any] = {
 
 
 def fuse_transformers_module(module: nn.Module) -> None:
-    kind = type(module)
+    kind: type = type(module)
     if not kind.__module__.startswith("transformers."):
         return
     if kind.__name__ in _FORWARDS:
@@ -106,7 +106,7 @@ def _attention(
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     mask, causal = attention_mask, module.is_causal if is_causal is None else is_causal
-    if options.get("output_attentions", module.config.output_attentions):
+    if options.get("output_attentions") or _weights_are_recorded():
         eager = sys.modules[type(module).__module__].eager_attention_forward
         return eager(
             module, query, key, value, _bias(query, key, mask, causal), scaling=scaling, dropout=dropout
@@ -116,6 +116,12 @@ def _attention(
     else:
         out = attention(query, key, value, causal=causal, key_mask=mask, dropout=dropout, scale=scaling)
     return out.transpose(1, 2), None
+
+
+def _weights_are_recorded() -> bool:
+    """GPT-2 does not pass `output_attentions` down; only the recorder of outputs knows of it."""
+    recorder = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
+    return recorder is not None and "attentions" in (recorder.get() or ())
 
 
 def _bias(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
