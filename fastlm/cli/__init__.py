@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import typer
 
-from fastlm.cli import info
+from fastlm.cli import info, training
 
 app = typer.Typer(
     help="Train and use ELMo, GPT and BERT, built from fused layers.",
@@ -17,12 +17,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+app.command()(training.demo)
 app.command()(info.info)
-
-
-@app.callback()
-def _keep_subcommands() -> None:
-    pass
+app.command()(training.train)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -28,7 +28,7 @@ def spell(words: Iterable[str], slots: int) -> Tensor:
 
 
 def _distinct_by_length(spellings: Tensor) -> tuple[list[Tensor], Tensor]:
-    """The distinct words in groups of one length, filler cut off, and each word's row in their concatenation."""
+    """The distinct words in groups of one length, filler cut off, and each word's row among them all."""
     if torch.compiler.is_compiling() or not len(spellings):  # a graph's shapes cannot depend on the words
         return [spellings], torch.arange(len(spellings))
     ids = spellings.cpu().numpy()

@@ -143,7 +143,8 @@ class ELMo(nn.Module):
         self._check_characters(characters, "direction", "batch", "steps")
         if len(characters) != 2 or labels.shape != characters.shape[:3]:
             raise ValueError(
-                f"characters and labels must both start (2, batch, steps), not {characters.shape[:3]} and {labels.shape}"
+                "characters and labels must both start (2, batch, steps), "
+                f"not {tuple(characters.shape)} and {tuple(labels.shape)}"
             )
         _, batch, steps, _ = characters.shape
         words = self.encoder(characters.transpose(0, 2).flatten(0, 2)).unflatten(0, (steps * batch, 2))
@@ -174,7 +175,7 @@ class ELMo(nn.Module):
     def _stacks(
         self, x: Tensor, state: State | None, schedule: Schedule, reverse: tuple[bool, bool]
     ) -> tuple[list[Tensor], State]:
-        """Packed (tokens, direction, projection) word vectors to every layer's outputs, and the final state."""
+        """Packed (tokens, direction, projection) word vectors to each layer's outputs, and the last state."""
         state = self._initial_state(state, schedule)
         layers, finals = [x], []
         for index, lstm in enumerate(self.lstms):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 
 def read_text(path: str | Path, encoding: str = "utf-8") -> str:
-    """A file's text, with plain newlines and no byte-order mark. Refuses a file that is empty or is not text."""
+    """A file's text, with plain newlines and no byte-order mark. Refuses an empty or binary file."""
     advice = "if it is text in another encoding, name that with --encoding (such as utf-16, gbk or cp1252)"
     try:
         text = Path(path).read_text(encoding).removeprefix("\ufeff")

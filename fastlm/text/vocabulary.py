@@ -1,11 +1,33 @@
 """Training a tokenizer for each model. The same text always gives the same tokenizer."""
 
+import json
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 END_OF_TEXT = "<|endoftext|>"
 PAD, UNKNOWN, CLS, SEP, MASK = BERT_SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+
+_ROLES = {
+    "bos_token": END_OF_TEXT,
+    "eos_token": END_OF_TEXT,
+    "pad_token": PAD,
+    "unk_token": UNKNOWN,
+    "cls_token": CLS,
+    "sep_token": SEP,
+    "mask_token": MASK,
+}
+
+
+def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
+    """What a model's folder holds of it. Without the config, transformers would lowercase BERT's input."""
+    config = {role: token for role, token in _ROLES.items() if tokenizer.token_to_id(token) is not None}
+    inputs = ["input_ids", *(["token_type_ids"] if "sep_token" in config else []), "attention_mask"]
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": inputs, **config}
+    return {
+        "tokenizer.json": tokenizer.to_str().encode(),
+        "tokenizer_config.json": json.dumps(settings).encode(),
+    }
 
 
 def train_byte_pairs(texts: Sequence[str], size: int) -> Tokenizer:
@@ -33,11 +55,10 @@ def train_word_pieces(texts: Sequence[str], size: int) -> Tokenizer:
     draft.train_from_iterator(
         texts, trainers.WordPieceTrainer(vocab_size=size, special_tokens=first, show_progress=False)
     )
-    tokenizer = _splitting_words(models.WordPiece(draft.get_vocab(), unk_token=UNKNOWN))
+    ids = draft.get_vocab()
+    tokenizer = _splitting_words(models.WordPiece(ids, unk_token=UNKNOWN))
     tokenizer.add_special_tokens(list(BERT_SPECIALS))
-    tokenizer.post_processor = processors.BertProcessing(
-        (SEP, tokenizer.token_to_id(SEP)), (CLS, tokenizer.token_to_id(CLS))
-    )
+    tokenizer.post_processor = processors.BertProcessing((SEP, ids[SEP]), (CLS, ids[CLS]))
     tokenizer.decoder = decoders.WordPiece()
     return tokenizer
 

@@ -150,6 +150,7 @@ def test_it_runs_under_autocast(elmo):
     torch.testing.assert_close(mixed.float(), run(elmo, SENTENCES).mixed, atol=0.02, rtol=0)
 
 
+@fastlm.backend("cpu")
 def test_it_compiles_as_one_graph(elmo, monkeypatch):
     monkeypatch.setattr("torch._dynamo.config.allow_rnn", True)
     characters = elmo.encode(SENTENCES)
