@@ -6,6 +6,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import fastlm
+from fastlm import native
+from tests.accuracy import Target
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -42,3 +44,36 @@ def backend(request):
         pytest.importorskip("triton")
     with fastlm.backend(request.param):
         yield torch.device("cuda" if request.param == "triton" and HAS_GPU else "cpu")
+
+
+@pytest.fixture(params=["reference", *native.instruction_sets(), "triton"])
+def target(request):
+    """Like `backend`, with the C++ backend once for each instruction set, on three threads."""
+    name = request.param
+    if name == "triton":
+        pytest.importorskip("triton")
+    is_cpp = name not in ("reference", "triton")
+    instruction_set, threads = native.instruction_set(), torch.get_num_threads()
+    if is_cpp:
+        native.use_instruction_set(name)
+        torch.set_num_threads(3)
+    with fastlm.backend("cpu" if is_cpp else name):
+        yield Target(name, torch.device("cuda" if name == "triton" and HAS_GPU else "cpu"))
+    native.use_instruction_set(instruction_set)
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def _poisoned_buffers(request, monkeypatch):
+    """In tests that use `target`, fresh buffers hold NaN, so a kernel that skips an element is caught."""
+    if "target" in request.fixturenames:
+        for owner, name in ((torch, "empty_like"), (torch.Tensor, "new_empty")):
+            monkeypatch.setattr(owner, name, _poisoning(getattr(owner, name)))
+
+
+def _poisoning(allocate):
+    def poisoned(*args, **kwargs):
+        buffer = allocate(*args, **kwargs)
+        return buffer.fill_(torch.nan) if buffer.is_floating_point() else buffer
+
+    return poisoned

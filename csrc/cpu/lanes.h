@@ -1,0 +1,108 @@
+// Loops over arrays a vector at a time, with loads and stores that convert dtypes and stop at the end.
+#pragma once
+
+#include "simd.h"
+
+namespace fastlm::FASTLM_ISA {
+
+// `count` elements from `index` on. Loads fill the other lanes with zero; stores leave them out.
+template <class R>
+struct Lanes {
+  int64_t index;
+  int count = kLanes<R>;
+
+  Lanes operator+(int64_t offset) const { return {index + offset, count}; }
+  FASTLM_INLINE Vec<R> only(Vec<R> values, R others = 0) const {
+    return count == kLanes<R> ? values : iota<Index<R>>() < count ? values : splat(others);
+  }
+};
+
+template <class R>
+FASTLM_INLINE Lanes<R> lanes_at(int64_t index, int64_t end) {
+  return {index, static_cast<int>(std::clamp<int64_t>(end - index, 0, kLanes<R>))};
+}
+
+// The body is inlined twice, so that the main loop knows its vectors to be whole.
+template <class R, class Body>
+[[gnu::flatten]] inline void each_vector(Range range, Body body) {
+  int64_t i = range.begin;
+  for (; i + kLanes<R> <= range.end; i += kLanes<R>) body(Lanes<R>{i});
+  if (i < range.end) body(Lanes<R>{i, static_cast<int>(range.end - i)});
+}
+template <class R, class Body>
+FASTLM_INLINE void each_vector(int64_t size, Body body) {
+  each_vector<R>(Range{0, size}, body);
+}
+
+using Floats = Vec<float>;
+using Words = Like<uint32_t, float>;
+using Halves = Like<uint16_t, float>;
+
+FASTLM_INLINE Words widen(Halves halves) {
+  Words words;  // GCC makes one instruction of this loop, and three of __builtin_convertvector
+  for (int i = 0; i < kLanes<float>; ++i) words[i] = halves[i];
+  return words;
+}
+
+FASTLM_INLINE Floats from_bfloat16(Halves halves) { return bit_cast<Floats>(widen(halves) << 16); }
+
+// Rounds to nearest even; the result is in the low half of each word.
+FASTLM_INLINE Words to_bfloat16(Floats x) {
+  const Words bits = bit_cast<Words>(x);
+  return x == x ? (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 : Words{} + 0x7FC0;
+}
+
+template <class R>
+Vec<R> load_any(Span from, int64_t index, int count);
+template <class R>
+void store_any(Span to, int64_t index, int count, Vec<R> values);
+
+template <class R>
+FASTLM_INLINE Vec<R> load(Span from, Lanes<R> at) {
+  if (at.count == kLanes<R>) {
+    if (__builtin_expect(from.dtype == kDTypeOf<R>, 1)) return read<R>(from.as<R>() + at.index);
+    if constexpr (std::is_same_v<R, float>) {
+      if (__builtin_expect(from.dtype == DType::kBFloat16, 1)) {
+        return from_bfloat16(read<R>(from.as<uint16_t>() + at.index));
+      }
+    }
+  }
+  return load_any<R>(from, at.index, at.count);
+}
+
+template <class R>
+FASTLM_INLINE void store(Span to, Lanes<R> at, Vec<R> values) {
+  if (at.count == kLanes<R>) {
+    if (__builtin_expect(to.dtype == kDTypeOf<R>, 1)) return write<R>(to.as<R>() + at.index, values);
+    if constexpr (std::is_same_v<R, float>) {
+      if (__builtin_expect(to.dtype == DType::kBFloat16, 1)) {
+        return write<R>(to.as<uint16_t>() + at.index, __builtin_convertvector(to_bfloat16(values), Halves));
+      }
+    }
+  }
+  store_any<R>(to, at.index, at.count, values);
+}
+
+template <class R>
+FASTLM_INLINE Vec<R> load(const R* from, Lanes<R> at) {
+  return load(Span(from), at);
+}
+template <class R>
+FASTLM_INLINE void store(R* to, Lanes<R> at, Vec<R> values) {
+  store(Span(to), at, values);
+}
+
+template <class R>
+void copy(Span from, Span to, Range range) {
+  each_vector<R>(range, [=](Lanes<R> at) { store(to, at, load(from, at)); });
+}
+
+// `from` as an array of R, converted into `spare` if it has another dtype. Absent, it is all `fill`.
+template <class R>
+const R* as_real(Span from, int64_t size, R* spare, R fill = 0) {
+  if (from && from.dtype == kDTypeOf<R>) return from.as<R>();
+  from ? copy<R>(from, Span(spare), {0, size}) : void(std::fill_n(spare, size, fill));
+  return spare;
+}
+
+}  // namespace fastlm::FASTLM_ISA

@@ -1,0 +1,87 @@
+// The CPU kernels' signatures. Everything in cpu/ is compiled once for each instruction set, and each set
+// offers one table. Arguments mean what they do in the module of fastlm/native with the same name.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "array.h"
+
+namespace fastlm {
+
+using In = const Array&;
+
+// A seed, the smallest 16-bit draw that keeps an element, and the factor on those kept.
+using DropoutTerms = std::optional<std::tuple<uint64_t, uint32_t, double>>;
+
+// Contiguous tensors of one dtype: each list of addresses has an entry for each size.
+using Addresses = std::vector<uintptr_t>;
+using Sizes = std::vector<int64_t>;
+
+// The tuples of fastlm/spec.py.
+struct Weights {
+  Array hh, bias_hh, hr, gain;
+  bool reverse;
+};
+struct Walk {
+  std::string kind;
+  double cell_clip, proj_clip;  // infinity for none
+  std::vector<Weights> weights;
+  int64_t steps;
+  Array batch_sizes, restart, state_mask;
+};
+struct Tape {
+  Array previous, kept, hidden, unclipped, normed, rstd;
+};
+struct StepGradients {
+  Array gates, recurrent, product, projected;
+};
+struct AdamWSettings {
+  double lr, beta1, beta2, eps, weight_decay;
+};
+
+struct AttentionInputs {
+  Array q, k, v, out, log_sums, key_mask, offsets;
+  bool causal;
+  double scale;
+  DropoutTerms dropout;
+};
+
+// X(name, result, parameters after the number of threads)
+#define FASTLM_KERNELS(X)                                                                                   \
+  X(matmul, void, In a, In b, In out, In bias, bool accumulate)                                             \
+  X(recurrent_forward, void, const Walk& walk, In gates, In h, In c, In outputs, const Tape& tape)          \
+  X(recurrent_backward, void, const Walk& walk, In gates, In grad_h, In grad_c, In grad_outputs,            \
+    const Tape& tape, const StepGradients& grads)                                                           \
+  X(attention_forward, void, const AttentionInputs& inputs)                                                 \
+  X(attention_backward, void, const AttentionInputs& inputs, In grad, In grad_q, In grad_k, In grad_v)      \
+  X(layer_norm_forward, void, In x, In residual, In weight, In bias, In normed, In summed, double eps,      \
+    const DropoutTerms& dropout)                                                                            \
+  X(layer_norm_backward, void, In grad_normed, In grad_summed, In summed, In weight, In grad_sum, In grad_x, \
+    In grad_affine, double eps, const DropoutTerms& dropout)                                                \
+  X(gelu_forward, void, In x, In bias, In out, bool tanh)                                                   \
+  X(gelu_backward, void, In grad, In x, In bias, In grad_x, In grad_bias, bool tanh)                        \
+  X(dropout_forward, void, In x, In out, const DropoutTerms& dropout)                                       \
+  X(cross_entropy_rows, void, In logits, In labels, In losses, bool gradient)                               \
+  X(gradient_norm, double, DType dtype, const Sizes& sizes, const Addresses& tensors, double norm_type)     \
+  X(scale_gradients, void, DType dtype, const Sizes& sizes, const Addresses& tensors, double factor)        \
+  X(adamw_step, void, DType dtype, const Sizes& sizes, const std::vector<Addresses>& slots,                 \
+    double grad_factor, const AdamWSettings& settings)
+
+struct Kernels {
+#define FASTLM_POINTER(name, result, ...) result (*name)(int threads, __VA_ARGS__);
+  FASTLM_KERNELS(FASTLM_POINTER)
+#undef FASTLM_POINTER
+};
+
+#ifdef FASTLM_ISA
+namespace FASTLM_ISA {
+#define FASTLM_DECLARE(name, result, ...) result name(int threads, __VA_ARGS__);
+FASTLM_KERNELS(FASTLM_DECLARE)
+#undef FASTLM_DECLARE
+}  // namespace FASTLM_ISA
+#endif
+
+}  // namespace fastlm
