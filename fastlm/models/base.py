@@ -221,7 +221,7 @@ class Transformer(nn.Module):
         hidden: Tensor,
         packing: Packing,
         labels: Tensor | None,
-        span: tuple[Tensor | None, Tensor | None],
+        span: Sequence[Tensor | None],
         count: Count,
     ) -> Output:
         """The task head's results. `hidden` has a row a text for a sequence head, otherwise a row a token."""
@@ -245,7 +245,7 @@ class Transformer(nn.Module):
         out["logits"] = logits if task == "sequence" else packing.unpack(logits)
         return out
 
-    def _check_targets(self, labels: Tensor | None, span: tuple[Tensor | None, Tensor | None]) -> None:
+    def _check_targets(self, labels: Tensor | None, span: Sequence[Tensor | None]) -> None:
         if (span[0] is None) != (span[1] is None):
             raise ValueError("give both start_positions and end_positions")
         if span[0] is not None and self.config.task != "span":

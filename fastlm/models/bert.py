@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastlm.models.base import Transformer, embedding
 from fastlm.models.config import BERTConfig
-from fastlm.models.inputs import IGNORED, integers, pack_integers, packing_for, within
+from fastlm.models.inputs import IGNORED, fetch, integers, pack_integers, packing_for, within
 from fastlm.models.losses import Count, class_loss, side_loss
 from fastlm.models.output import Output, defer
 from fastlm.nn.layer_norm import LayerNorm
@@ -74,11 +74,11 @@ class BERT(Transformer):
         num_items_in_batch: Count = None,
     ) -> Output:
         """With a task head, `labels` and `logits` are the task's."""
-        span = (start_positions, end_positions)
+        packing = packing_for(input_ids, attention_mask, self.device)
+        labels, is_random, *span = fetch(packing, labels, next_sentence_label, start_positions, end_positions)
         self._check_targets(labels, span)
         if next_sentence_label is not None and (self.next_sentence is None or self.config.task):
             raise ValueError("this model has no trained head for next-sentence prediction")
-        packing = packing_for(input_ids, attention_mask, self.device)
         task, count = self.config.task, num_items_in_batch
         *body, last = self.blocks
         x, states = self._embed_segments(input_ids, token_type_ids, packing), []
@@ -100,7 +100,7 @@ class BERT(Transformer):
             features = self._pool(hidden(packing.ends()[0])) if task == "sequence" else hidden()
             out = self._run_task(features, packing, labels, span, count)
         else:
-            out = self._run_pretraining(hidden, packing, labels, next_sentence_label, count)
+            out = self._run_pretraining(hidden, packing, labels, is_random, count)
         if sparing:
             out["last_hidden_state"] = defer(lambda: packing.unpack(hidden()), self._lm_weight)
         else:

@@ -12,7 +12,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from fastlm.models.families import FAMILIES
+
 FORMAT_VERSION = 1
+MODEL_TYPES = (*FAMILIES, "elmo")
 CONFIG, WEIGHTS, SHARD_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 # The tokenizer, and what sentence-transformers adds to a model.
 COMPANIONS = (
@@ -45,10 +48,20 @@ def resolve(name: str | os.PathLike[str]) -> Path:
 
 def _download(name: str) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
 
-    patterns = [CONFIG, WEIGHTS, SHARD_INDEX, "model-*-of-*.safetensors", *COMPANIONS]
+    class PatientBar(tqdm):  # stays hidden when everything is in the cache already
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 2})
+
+    def fetch(*patterns: str) -> Path:
+        return Path(snapshot_download(name, allow_patterns=list(patterns), tqdm_class=PatientBar))
+
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        kind = read_json(fetch(CONFIG) / CONFIG).get("model_type")
+        if kind not in MODEL_TYPES:  # before gigabytes of weights are fetched
+            raise ValueError(f"{name} has model_type {kind!r}; fastlm loads {', '.join(MODEL_TYPES)}")
+        return fetch(CONFIG, WEIGHTS, SHARD_INDEX, "model-*-of-*.safetensors", *COMPANIONS)
     except errors.GatedRepoError as error:
         raise PermissionError(f"{name} is gated: accept its terms on the Hub and log in") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:

@@ -94,10 +94,11 @@ def import_config(theirs: dict[str, Any], source: Source, kind: type[Transformer
     fields |= {"activation": family.activations[activation], "bias": NO_BIAS not in source.weights.metadata}
     extra = {key: value for key, value in theirs.items() if key not in _REWRITTEN}
     config = kind(family=theirs["model_type"], extra=extra, **fields)
-    last, beyond = (f"blocks.{layer}.up" for layer in (config.layers - 1, config.layers))
-    if source.module_shape(last) is None or source.module_shape(beyond) is not None:
-        name = their_names(f"{beyond if source.module_shape(last) else last}.weight", family, None)[0]
-        raise ValueError(f"the config gives {config.layers:,} layers, but the weights disagree at {name}")
+    if config.layers > len(source.weights):
+        raise ValueError(f"the config gives {config.layers:,} layers to {len(source.weights)} weights")
+    spare = their_names(f"blocks.{config.layers}.up.weight", family, None)[0]
+    if source.shape(spare):
+        raise ValueError(f"the config gives {config.layers} layers, but the weights go on to {spare}")
     if isinstance(config, BERTConfig):
         return replace(config, max_length=config.max_length - config.first_position)
     return config
@@ -107,9 +108,8 @@ def _find_heads(theirs: dict[str, Any], source: Source, kind: type[TransformerCo
     """The heads that the checkpoint really holds. Only its class tells a tagger from a classifier."""
     classes = source.family.classes
     declared = theirs.get("architectures") or []
-    for name in declared:
-        if name not in classes.values():
-            raise ValueError(f"the architecture {name} is not implemented")
+    if not isinstance(declared, list) or any(name not in classes.values() for name in declared):
+        raise ValueError(f"the architecture {declared} is not implemented")
     task = next((task for task in TASKS if classes[task] in declared), None)
     shape = source.module_shape("task_head", task) if task else None
     heads: dict[str, Any] = {"task": task if shape else None}

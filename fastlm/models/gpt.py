@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastlm.models.base import Transformer, embedding
 from fastlm.models.config import GPTConfig
-from fastlm.models.inputs import IGNORED, integers, pack_integers, packing_for
+from fastlm.models.inputs import IGNORED, fetch, integers, pack_integers, packing_for
 from fastlm.models.losses import Count, side_loss
 from fastlm.models.output import Output, defer
 from fastlm.nn.cache import KVCache
@@ -77,16 +77,18 @@ class GPT(Transformer):
         With a task head, `labels` and `logits` are the task's, and `lm_weight` adds that much of the
         input's own next-token loss.
         """
-        span = (start_positions, end_positions)
-        self._check_targets(labels, span)
         packing = packing_for(input_ids, attention_mask, self.device)
+        labels, own_labels, *span = fetch(
+            packing, labels, input_ids if lm_weight else None, start_positions, end_positions
+        )
+        self._check_targets(labels, span)
         x = self._embed_after(input_ids, packing, cache[0] if cache else None)
         hidden, states = self._decode(x, packing, cache, output_hidden_states)
         if self.config.task:
             features = hidden[packing.ends()[1]] if self.config.task == "sequence" else hidden
             out = self._run_task(features, packing, labels, span, num_items_in_batch)
             if lm_weight and "loss" in out:
-                lm_loss = self.lm_loss(hidden, _next_tokens(input_ids, packing))
+                lm_loss = self.lm_loss(hidden, _next_tokens(own_labels, packing))
                 out["loss"] = out["loss"] + lm_weight * side_loss(lm_loss, labels, num_items_in_batch)
         else:
             out = Output()

@@ -1,5 +1,7 @@
 """Checks of ids and labels, made on the host where they can be."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,11 @@ def packing_for(input_ids: Tensor, mask: Tensor | None, device: torch.device) ->
     if input_ids.dim() != 2:
         raise ValueError(f"input_ids must have shape (batch, length), not {tuple(input_ids.shape)}")
     return Packing(input_ids.shape[0], input_ids.shape[1], mask, device)
+
+
+def fetch(packing: Packing, *tensors: Tensor | None) -> list[Any]:
+    """Bring targets to where they are checked. Call it first: later it would wait for the blocks."""
+    return [None if x is None else move(x, packing.home) for x in tensors]
 
 
 def integers(name: str, x: Tensor, shape: tuple[int, ...]) -> Tensor:

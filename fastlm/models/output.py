@@ -68,6 +68,10 @@ class Output(dict[str, Any]):
     # dict's own versions of these would hand out a Deferred; so would dict(output), but for __iter__.
     get, items, values = Mapping.get, Mapping.items, Mapping.values  # type: ignore[assignment]
 
+    def pop(self, name: str, *default: Any) -> Any:
+        self.get(name)
+        return super().pop(name, *default)
+
     def __iter__(self) -> Iterator[str]:
         return super().__iter__()
 

@@ -97,7 +97,7 @@ def test_a_missing_head_is_an_error_when_used(tmp_path):
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"fastlm_format": 2}, "upgrade"),
         ({"num_hidden_layers": 10**7}, "10,000,000 layers"),
-        ({"num_hidden_layers": 1}, "disagree at bert.encoder.layer.1"),
+        ({"num_hidden_layers": 1}, "go on to bert.encoder.layer.1"),
         ({"vocab_size": 10**12}, "vocab_size"),
         ({"hidden_size": 2**24}, "config asks for"),
         ({"hidden_size": "16"}, "width"),
