@@ -1,70 +1,146 @@
-"""The one training loop. An objective reaches it as a stream of losses."""
+"""The one training loop, for every objective.
 
-import math
-import time
-from collections.abc import Iterator
-from itertools import islice
-from typing import NamedTuple
+    settings = Settings(steps=1000, learning_rate=2e-5, decay="linear", final_rate=0)
+    identity = {"model": name, "text": fingerprint([path]), "batch_size": 32}
+    with Run(out, settings, identity, resume=resume, overwrite=overwrite) as run:
+        model = ...  # built here, so that the seed decides its new weights
+        result = run.fit(Job(model=model, batch=batch, evaluate=evaluate, save=save))
+
+`Job`, `MicroBatch` and `Result` are described in job.py, and `Settings` in settings.py. The loop supplies the
+schedule, accumulation weighted by labels, mixed precision, clipping, skipping of non-finite steps, progress,
+metrics.jsonl, curves.png, checkpoints, signals, exact resumption and, under torchrun, DDP or FSDP2.
+"""
+
+import hashlib
+import signal
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from torch import Tensor, nn
 
-from fastlm.optim import AdamW
-from fastlm.training.recipes import Recipe
+from fastlm.ops.backends import describe
+from fastlm.training.fitting import Fitting
+from fastlm.training.job import Job, MicroBatch, Result
+from fastlm.training.learner import Learner
+from fastlm.training.monitor import Monitor
+from fastlm.training.settings import Settings
+from fastlm.training.team import Team
+from fastlm.training.workspace import Workspace
 
-_WARM_UP_SHARE, _FINAL_RATE = 0.05, 0.1
-_REPORT_EVERY = 10  # reading the loss waits for a GPU
-_LOG_LINES = 10
-
-
-class Step(NamedTuple):
-    loss: Tensor
-    tokens: int
+__all__ = ["Job", "MicroBatch", "Result", "Run", "Settings", "fingerprint"]
 
 
-def learning_rate(step: int, recipe: Recipe) -> float:
-    """A linear rise to the recipe's rate, then half a cosine down to a tenth of it."""
-    warm_up = math.ceil(_WARM_UP_SHARE * recipe.steps)
-    if step < warm_up:
-        return recipe.learning_rate * (step + 1) / warm_up
-    cosine = (1 + math.cos(math.pi * (step + 1 - warm_up) / (recipe.steps - warm_up))) / 2
-    return recipe.learning_rate * (_FINAL_RATE + (1 - _FINAL_RATE) * cosine)
+class Run:
+    """A training run that ends as a model in the folder `out`. Use it in a `with` statement.
+
+    Entering it joins torchrun's other processes, seeds PyTorch and claims the folder, which is refused if it
+    is not empty unless `resume` or `overwrite` is given. `identity` is JSON data that names whatever else
+    than the settings decides the weights; a run resumes only if both are as they were.
+
+    device: where the loop will put the model.
+    console: for messages to the user, on standard error; silent in all but the first process.
+    is_main: whether this is the first process, the one that should print results.
+    scratch: a folder that all processes see, kept for resuming and removed at the end.
+    result: None, unless the run that was to be resumed had finished; `fit` then returns this at once.
+    """
+
+    def __init__(
+        self,
+        out: str | Path,
+        settings: Settings,
+        identity: Mapping[str, Any],
+        *,
+        resume: bool = False,
+        overwrite: bool = False,
+        title: str = "training",
+    ) -> None:
+        self.settings, self.folder = settings, Path(out).expanduser()
+        self._workspace = Workspace(self.folder, {**identity, **settings.identity()})
+        self._resume, self._overwrite, self._title = resume, overwrite, title
+        self.scratch = self._workspace.state
+        self.result: Result | None = None
+        self._training = False
+
+    def __enter__(self) -> "Run":
+        self.team = team = Team(self.settings.device)
+        self.device, self.is_main = team.device, team.rank == 0
+        quiet = not (self.settings.progress and self.is_main)
+        self.console = Console(stderr=True, quiet=quiet, highlight=False, markup=False, soft_wrap=True)
+        try:
+            if self.settings.fsdp and not team.launched:
+                raise ValueError("--fsdp shards a model over processes: start the command with torchrun")
+            recorded = team.once(lambda: self._workspace.claim(self._resume, self._overwrite))
+        except BaseException:
+            self.__exit__()
+            raise
+        if recorded is not None:
+            self.console.print(f"the run in {self.folder} has already finished")
+            self.result = Result(self.folder, **recorded)
+        torch.manual_seed(self.settings.seed)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # A new run that fails before its first step leaves the folder as it found it.
+        self._workspace.release(keep=self._training or any(self.scratch.glob("step-*")))
+        self.team.leave()
+
+    def fit(self, job: Job) -> Result:
+        """Trains, from the latest checkpoint if there is one, and saves the model.
+
+        After Ctrl-C or SIGTERM it writes a checkpoint and raises KeyboardInterrupt or SystemExit.
+        """
+        if self.result is None:
+            try:
+                self.result = self._fit(job)
+            except OSError as error:
+                raise OSError(f"{error}; when that is mended, pass --resume to go on") from error
+        return self.result
+
+    def _fit(self, job: Job) -> Result:
+        learner = Learner(job, self.settings, self.team)
+        monitor = Monitor(self.folder, self._title, self.settings.steps, self.console)
+        fitting = Fitting(learner, monitor, self.scratch)
+        progress, parameters = fitting.progress, sum(x.numel() for x in job.model.parameters())
+        backend = f"{' and '.join(sorted(set(describe(self.device).values())))} backend on {self.device}"
+        facts = [f"{parameters:,} parameters", backend, str(learner.dtype).removeprefix("torch.")]
+        facts += [f"{self.team.size} processes"] if self.team.size > 1 else []
+        facts += [f"resuming after step {progress.step}"] if progress.step else []
+        self.console.print(f"{self._title}: {', '.join(facts)}")
+
+        self._training = True
+        fitting.run()
+        if fitting.stopped_by is not None:
+            self.console.print(f"stopped after step {progress.step}; pass --resume to go on")
+            raise (
+                KeyboardInterrupt if fitting.stopped_by == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
+            )
+
+        model = learner.parallel.whole().eval()
+        record: dict[str, Any] = {
+            "parameters": parameters,
+            "backend": backend,
+            "tokens_per_second": progress.tokens / progress.seconds,
+            "skipped_steps": progress.skipped,
+            "before": progress.before,
+            "after": progress.after,
+        }
+
+        def publish() -> None:
+            with self._workspace.publishing(record) as stage:
+                job.save(model, stage)
+
+        self.team.once(publish)
+        return Result(self.folder, **record)
 
 
-@torch.no_grad()
-def evaluate(model: nn.Module, steps: Iterator[Step], batches: int) -> float:
-    model.eval()
-    return torch.stack([step.loss for step in islice(steps, batches)]).mean().item()
-
-
-def fit(model: nn.Module, steps: Iterator[Step], recipe: Recipe, console: Console, title: str) -> float:
-    """Trains the model on the recipe's number of steps, and returns the tokens it read a second."""
-    optimizer, tokens = _optimizer(model.train(), recipe), 0
-    columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
-    with Progress(*columns, TimeRemainingColumn(), console=console, disable=not console.is_terminal) as bar:
-        task, start = bar.add_task("", total=recipe.steps), time.perf_counter()
-        for done, step in enumerate(islice(steps, recipe.steps), 1):
-            step.loss.backward()
-            for group in optimizer.param_groups:
-                group["lr"] = learning_rate(done - 1, recipe)
-            optimizer.step()
-            optimizer.zero_grad()
-            tokens += step.tokens
-            logged = done % math.ceil(recipe.steps / _LOG_LINES) == 0 or done == recipe.steps
-            if logged or done % _REPORT_EVERY == 0:
-                loss, speed = step.loss.item(), tokens / (time.perf_counter() - start)
-                status = f"loss {loss:.3f}, {speed:,.0f} tokens/s"
-                bar.update(task, completed=done, description=status)
-                if logged and not console.is_terminal:
-                    console.print(f"{title} {done}/{recipe.steps}: {status}")
-    return speed
-
-
-def _optimizer(model: nn.Module, recipe: Recipe) -> AdamW:
-    groups = [
-        {"params": [x for x in model.parameters() if x.dim() > 1], "weight_decay": recipe.weight_decay},
-        {"params": [x for x in model.parameters() if x.dim() <= 1], "weight_decay": 0.0},
-    ]
-    return AdamW(groups, recipe.learning_rate, betas=(0.9, 0.99), max_grad_norm=recipe.max_grad_norm)
+def fingerprint(files: Iterable[str | Path]) -> str:
+    """A digest of the files' contents, for a run's identity."""
+    digest = hashlib.sha256()
+    for path in files:
+        with open(path, "rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+            digest.update(b"%d" % file.tell())
+    return digest.hexdigest()[:16]

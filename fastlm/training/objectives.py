@@ -19,7 +19,7 @@ from fastlm.text import vocabulary
 from fastlm.text.corpus import Corpus
 from fastlm.text.splitting import documents
 from fastlm.training.batches import BertIds, Ids, SentencePairs, random_windows, stream_windows
-from fastlm.training.loop import Step
+from fastlm.training.memory_loop import Step
 from fastlm.training.recipes import Recipe
 
 _WARM_UP_SENTENCES, _WARM_UP_WORDS = 8, 100

@@ -13,7 +13,7 @@ from fastlm.ops.backends import describe
 from fastlm.text.files import read_text
 from fastlm.text.splitting import hold_out
 from fastlm.training.folder import claim, staged
-from fastlm.training.loop import evaluate, fit
+from fastlm.training.memory_loop import evaluate, fit
 from fastlm.training.objectives import OBJECTIVES
 from fastlm.training.recipes import RECIPES, Recipe
 

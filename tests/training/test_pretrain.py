@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 import fastlm
 from fastlm.training import RECIPES, Recipe, train, train_on_texts
 from fastlm.training.folder import staged
-from fastlm.training.loop import learning_rate
+from fastlm.training.memory_loop import learning_rate
 from fastlm.training.objectives import BothDirections
 
 TEXTS = [topics["assignment"], topics["calls"]]
