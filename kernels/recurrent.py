@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastlm.kernels import recurrent_backward, recurrent_forward, recurrent_stepped
-from fastlm.kernels.launch import ceil_div
+from fastlm.kernels import recurrent_backward, recurrent_forward, recurrent_persistent, recurrent_stepped
+from fastlm.kernels.launch import ceil_div, chip_of
 from fastlm.kernels.recurrent_settings import TILE_COLUMNS, TILE_ROWS, Phase
 from fastlm.kernels.recurrent_tiles import Layer, Shape
 from fastlm.spec import CELL_KINDS, StepGradients, Tape, Walk
@@ -15,7 +15,7 @@ from fastlm.spec import CELL_KINDS, StepGradients, Tape, Walk
 def _precision(x: Tensor) -> str:
     """TF32 where torch.nn's recurrent layers may use it."""
     allowed = x.dtype == torch.float32 and torch.backends.cudnn.rnn.fp32_precision == "tf32"
-    return "tf32" if allowed and not torch.version.hip else "ieee"
+    return "tf32" if allowed and chip_of(x).capability >= 80 and not torch.version.hip else "ieee"
 
 
 def _shape(walk: Walk, backward: bool, taped: bool) -> Shape:
@@ -78,7 +78,9 @@ def _two_steps(walk: Walk, shape: Shape, gates: Tensor, h: Tensor) -> Tape:
 
 
 def _run(walk: Walk, layer: Layer, shape: Shape, phases: list[Phase]) -> None:
-    recurrent_stepped.run(walk, layer, shape, phases)
+    with torch.cuda.device_of(layer.h):
+        if not recurrent_persistent.try_run(walk, layer, shape, phases):
+            recurrent_stepped.run(walk, layer, shape, phases)
 
 
 def forward(walk: Walk, gates: Tensor, h: Tensor, c: Tensor | None, outputs: Tensor, tape: Tape) -> None:

@@ -1,7 +1,9 @@
 """A walk through time with one launch for each phase of each step, made by the C++ driver."""
 
+import functools
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -15,7 +17,7 @@ from fastlm.spec import Cell, Walk
 
 # Specialising on the step's parameters, N or B would compile again as they change.
 _VARYING = list(range(cuda_walk.STEP_PARAMETERS + 2))
-_verdicts: dict[torch.device, bool] = {}
+_drivers: dict[torch.device, int | None] = {}
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -52,6 +54,12 @@ def _record(layer: Layer, t: Tile, panels: tl.tuple, S: tl.constexpr) -> None:
     tl.store(layer.outputs + t.token * S.width + t.columns, seen, t.active)
 
 
+@functools.cache
+def _decline(reason: str) -> Any:
+    """Warns once, and gives None."""
+    warnings.warn(f"fastlm launches each recurrent step from Python, which is slow: {reason}", stacklevel=2)
+
+
 def _stream(device: torch.device) -> int:
     return torch.cuda.current_stream(device).cuda_stream
 
@@ -65,7 +73,8 @@ def _run(walk: Walk, layer: Layer, launches: Sequence[tuple[Phase, Shape, dict]]
         kernel = step_kernel[tuple(grid)](*step, *arguments, phase.function, shape, **options)
         if driver is None:
             return None
-        return cuda_walk.direct_launch(kernel, arguments, driver, _stream(layer.h.device))
+        direct = cuda_walk.direct_launch(kernel, arguments, driver, _stream(layer.h.device))
+        return direct or _decline("this Triton passes a kernel's parameters in an unknown way")
 
     first = launches[0][1]
     tiles = [ceil_div(phase.columns, shape.tile_columns) for phase, shape, _ in launches]
@@ -81,7 +90,7 @@ def _run(walk: Walk, layer: Layer, launches: Sequence[tuple[Phase, Shape, dict]]
     )
 
 
-def probe(device: torch.device, driver: int | None) -> torch.Tensor:
+def _probe(device: torch.device, driver: int | None) -> torch.Tensor:
     """What a tiny walk records. It spans several programs on each axis of the grid."""
     sizes = torch.tensor([3, 2], device="cpu")
     shape = Shape("tanh", None, None, 1, 0, True, 4, 4, 2, 0b10, False, False, "ieee", False, 2, 2, 16)
@@ -94,29 +103,31 @@ def probe(device: torch.device, driver: int | None) -> torch.Tensor:
     return seen
 
 
-def _trusted_driver(device: torch.device) -> int | None:
-    """The driver's launch function, once launches through it have been seen to equal Triton's own."""
-    if device.type != "cuda" or torch.version.hip or not isinstance(step_kernel, triton.JITFunction):
-        return None
-    driver = cuda_walk.driver_launch()
-    # Comparing waits for the GPU, which a graph capture forbids; Triton's own launches capture as well.
-    if device not in _verdicts and not torch.cuda.is_current_stream_capturing():
-        _verdicts[device] = driver is not None and _agrees(device, driver)
-        if not _verdicts[device]:
-            warnings.warn("fastlm launches each recurrent step from Python, which is slow", stacklevel=2)
-    return driver if _verdicts.get(device) else None
-
-
 def _agrees(device: torch.device, driver: int) -> bool:
-    expected = probe(device, None)
+    expected = _probe(device, None)
     try:
-        return torch.equal(probe(device, driver), expected)
+        found = _probe(device, driver)
     except RuntimeError:  # the driver refused the launch
         return False
+    return torch.equal(found, expected)
+
+
+def _trusted_driver(device: torch.device) -> int | None:
+    """The driver's launch function, once launches through it have been seen to equal Triton's own."""
+    # Comparing waits for the GPU, which a graph capture forbids; Triton's own launches capture as well.
+    if device not in _drivers and not torch.cuda.is_current_stream_capturing():
+        driver = None if torch.version.hip else cuda_walk.driver_launch()
+        if driver is None:
+            _drivers[device] = _decline("NVIDIA's driver library is not in use")
+        else:
+            agrees = _agrees(device, driver)
+            _drivers[device] = driver if agrees else _decline("a direct launch differed from Triton's own")
+    return _drivers.get(device)
 
 
 def run(walk: Walk, layer: Layer, shape: Shape, phases: list[Phase]) -> None:
+    """The layer's device must be the current one."""
     chip = chip_of(layer.h)
     launches = [(phase, *stepped_settings(shape, phase, layer.hh.element_size(), chip)) for phase in phases]
-    with torch.cuda.device_of(layer.h):
-        _run(walk, layer, launches, _trusted_driver(layer.h.device))
+    compiled = layer.h.is_cuda and isinstance(step_kernel, triton.JITFunction)
+    _run(walk, layer, launches, _trusted_driver(layer.h.device) if compiled else None)

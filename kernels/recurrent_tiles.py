@@ -64,6 +64,7 @@ class Shape(NamedTuple):
     tile_rows: int
     tile_columns: int
     tile_depth: int
+    ahead: int = 0  # with resident weights, the slices of the other operand that are on their way at once
 
 
 class Tile(NamedTuple):
@@ -123,11 +124,12 @@ def walks_backwards(S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _load_depth(
-    starts: tl.tensor, mask: tl.tensor, depths: tl.tensor, DEPTH: tl.constexpr, S: tl.constexpr
+    starts: tl.tensor, mask: tl.tensor, lanes: tl.tensor, first: tl.tensor, DEPTH: tl.constexpr
 ) -> tl.tensor:
-    if DEPTH % S.tile_depth != 0:
-        mask = mask & (depths < DEPTH)
-    return tl.load(starts + depths, mask, other=0.0, cache_modifier=".cg")
+    if tl.constexpr(DEPTH) % lanes.numel != 0:
+        mask = mask & (lanes < DEPTH - first)
+    # Added last, `first` becomes an offset in the instruction; else each slice's addresses take registers.
+    return tl.load(starts + lanes + first, mask, other=0.0, cache_modifier=".cg")
 
 
 @triton.jit
@@ -144,7 +146,7 @@ def _panel(
     if S.resident:
         panel: tl.tuple = ()
         for first in tl.static_range(0, DEPTH, tl.constexpr(S.tile_depth)):
-            panel += (_load_depth(starts, mask, first + tl.arange(0, S.tile_depth)[:, None], DEPTH, S),)
+            panel += (_load_depth(starts, mask, tl.arange(0, S.tile_depth)[:, None], first, DEPTH),)
     else:
         panel = (starts, mask)
     return panel
@@ -172,17 +174,18 @@ def multiply(
     starts, lanes = matrix + rows * DEPTH, tl.arange(0, S.tile_depth)
     total = tl.full((S.tile_rows, panel[0].shape[1]), 0, tl.float32)
     if S.resident:
-        # Triton does not pipeline an unrolled loop, so each slice is asked for one product early.
-        ahead = _load_depth(starts, mask, lanes[None, :], DEPTH, S)
+        # Triton does not pipeline an unrolled loop, so slices are asked for early, and wait in registers.
+        slices: tl.tuple = ()
         for i in tl.static_range(len(panel)):
-            left = ahead
-            if i + 1 < len(panel):
-                ahead = _load_depth(starts, mask, (i + 1) * S.tile_depth + lanes[None, :], DEPTH, S)
+            for j in tl.static_range(len(slices), min(i + S.ahead, len(panel))):
+                slices += (_load_depth(starts, mask, lanes[None, :], j * S.tile_depth, DEPTH),)
+            # An operand goes to shared memory where it is defined; at its load, that would wait for it.
+            left = tl.where(mask, slices[i], tl.zeros_like(slices[i]))
             total = tl.dot(left, panel[i], total, input_precision=S.precision)
     else:
         for first in range(0, DEPTH, S.tile_depth):
-            left = _load_depth(starts, mask, first + lanes[None, :], DEPTH, S)
-            right = _load_depth(panel[0], panel[1], first + lanes[:, None], DEPTH, S)
+            left = _load_depth(starts, mask, lanes[None, :], first, DEPTH)
+            right = _load_depth(panel[0], panel[1], lanes[:, None], first, DEPTH)
             total = tl.dot(left, right, total, input_precision=S.precision)
     return total
 
