@@ -1,7 +1,7 @@
 """ELMo: word vectors from a forward and a backward language model that share a character encoder."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -131,12 +131,17 @@ class ELMo(nn.Module):
         return ELMoOutput(layers, self.mix(layers), mask, state)
 
     def language_model_loss(
-        self, characters: Tensor, labels: Tensor, state: State | None = None
+        self,
+        characters: Tensor,
+        labels: Tensor,
+        state: State | None = None,
+        cross_entropy: Callable[..., Tensor] = linear_cross_entropy,
     ) -> tuple[Tensor, State]:
         """Both directions' negative log-likelihood, per prediction, on one window of running text.
 
         characters (2, batch, steps, max_characters) and labels (2, batch, steps) hold the forward stream and
         then the backward one, which is already reversed. A label is the id of the next word in its stream.
+        `cross_entropy` lets a sampled softmax stand in for the full one.
         """
         if self.softmax is None:
             raise ValueError("this ELMo has no softmax over words (vocab_size is 0), so it has no loss")
@@ -150,9 +155,7 @@ class ELMo(nn.Module):
         words = self.encoder(characters.transpose(0, 2).flatten(0, 2)).unflatten(0, (steps * batch, 2))
         layers, state = self._stacks(words, state, Schedule(steps, batch), (False, False))
         targets = labels.transpose(0, 2).flatten(0, 1)
-        loss = linear_cross_entropy(
-            self._dropout(layers[-1]), self.softmax.weight, targets, bias=self.softmax.bias
-        )
+        loss = cross_entropy(self._dropout(layers[-1]), self.softmax.weight, targets, bias=self.softmax.bias)
         return loss, state
 
     @torch.no_grad()
