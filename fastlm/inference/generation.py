@@ -5,17 +5,16 @@ from itertools import takewhile
 
 import torch
 from tokenizers import Tokenizer, decoders
-from torch import Tensor
 
-from fastlm.inference.batches import batch_tokens, by_length, padded
+from fastlm.inference.batches import batch_tokens, by_length
+from fastlm.inference.decoders import Decoder
 from fastlm.inference.sampling import Sampling
 from fastlm.models.gpt import GPT
-from fastlm.nn.packing import move
 
 # A batch's cache holds this many times the tokens of a batch that is only read.
 _CACHE_BATCHES = 4
-# Steps that a GPU runs before the host looks at their tokens.
-_GPU_STEPS_AT_ONCE = 16
+# Steps that run before the host looks at their tokens, which makes it wait for a GPU.
+CPU_STEPS_AT_ONCE, GPU_STEPS_AT_ONCE = 1, 16
 
 
 def prompt_ids(model: GPT, tokenizer: Tokenizer, prompts: Sequence[str], steps: int) -> list[list[int]]:
@@ -38,29 +37,21 @@ def prompt_ids(model: GPT, tokenizer: Tokenizer, prompts: Sequence[str], steps: 
 
 @torch.inference_mode()
 def new_tokens(
-    model: GPT, prompts: Sequence[list[int]], steps: int, sampling: Sampling
+    model: GPT, prompts: Sequence[list[int]], steps: int, sampling: Sampling, decoder: type[Decoder]
 ) -> Iterator[tuple[int, list[int]]]:
     """A prompt's index and some of its next tokens, as they come. The end-of-text token is left out."""
     draws, budget = sampling.draws(len(prompts), steps), _CACHE_BATCHES * batch_tokens(model.device)
     for indices in by_length([len(ids) + steps if steps else 0 for ids in prompts], budget):
-        batch = [prompts[index] for index in indices]
-        yield from _decode(model, batch, indices, move(draws[indices], model.device), sampling)
+        batch = decoder(model, [prompts[index] for index in indices], draws[indices], sampling)
+        yield from _until_ended(batch, indices, steps)
 
 
-def _decode(
-    model: GPT, prompts: list[list[int]], names: list[int], draws: Tensor, sampling: Sampling
-) -> Iterator[tuple[int, list[int]]]:
-    eos, steps = model.config.eos_id, draws.shape[1]
+def _until_ended(decoder: Decoder, names: list[int], steps: int) -> Iterator[tuple[int, list[int]]]:
+    eos = decoder.model.config.eos_id
     ends = set(eos) if isinstance(eos, list) else {eos}
-    at_once = 1 if model.device.type == "cpu" else _GPU_STEPS_AT_ONCE
-    ids, mask = padded(prompts)
-    cache = model.new_cache(ids.shape[1] + steps - 1)
+    at_once = CPU_STEPS_AT_ONCE if decoder.model.device.type == "cpu" else GPU_STEPS_AT_ONCE
     for first in range(0, steps, at_once):
-        chosen = []
-        for step in range(first, min(first + at_once, steps)):
-            logits = model(ids, mask, cache=cache)["next_token_logits"]
-            ids, mask = sampling.choose(logits, draws[:, step : step + 1]), None
-            chosen.append(ids)
+        chosen = [decoder.step(step) for step in range(first, min(first + at_once, steps))]
         going = []
         for row, tokens in enumerate(torch.cat(chosen, 1).tolist()):
             text = list(takewhile(lambda token: token not in ends, tokens))
@@ -70,10 +61,8 @@ def _decode(
         if not going:
             return
         if len(going) < len(names):
-            rows = torch.tensor(going, device=model.device)
-            ids, draws, names = ids[rows], draws[rows], [names[row] for row in going]
-            for entry in cache:
-                entry.keep(rows)
+            decoder.keep(torch.tensor(going, device=decoder.model.device))
+            names = [names[row] for row in going]
 
 
 def whole_characters(tokenizer: Tokenizer, batches: Iterator[tuple[int, list[int]]]) -> Iterator[str]:

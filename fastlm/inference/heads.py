@@ -63,7 +63,7 @@ def tag(model: Transformer, tokenizer: Tokenizer, texts: Sequence[Words]) -> lis
 
 
 def entities(words: Words, logits: Tensor, labels: Sequence[str]) -> list[Entity]:
-    """Joins words by their B-, I-, E- and S- (or L- and U-) prefixes. Any other label but O marks one word."""
+    """Joins words by the prefixes B-, I-, E- and S- (or L- and U-). Any other label but O marks one word."""
     scores, best = (x.tolist() for x in logits.softmax(1).max(1))
     groups: list[tuple[str, list[int]]] = []
     unfinished = None

@@ -11,6 +11,7 @@ from torch import Tensor
 from fastlm.inference import embedding, generation, heads, masked
 from fastlm.inference.arguments import check_text, columns, strings, strings_or_lists
 from fastlm.inference.correction import Corrector
+from fastlm.inference.decoders import Decoder, GraphDecoder
 from fastlm.inference.perplexity import elmo_perplexity, gpt_perplexity
 from fastlm.inference.pooling import Pooling
 from fastlm.inference.results import Candidate, Correction
@@ -64,21 +65,31 @@ class LanguageModel:
         top_k: int | None = None,
         top_p: float = 1.0,
         seed: int | None = None,
+        cuda_graph: bool = False,
     ) -> Any:
-        """Each prompt's continuation, without the prompt, up to the end-of-text token."""
+        """Each prompt's continuation, without the prompt, up to the end-of-text token.
+
+        `cuda_graph` replays the decoding step from a CUDA graph; it has no effect on other devices.
+        """
         listed = strings(prompts)
         continuations: list[list[int]] = [[] for _ in listed]
         sampling = Sampling(temperature, top_k, top_p, seed)
-        for index, tokens in self._new_tokens(listed, max_new_tokens, sampling):
+        for index, tokens in self._new_tokens(listed, max_new_tokens, sampling, cuda_graph):
             continuations[index] += tokens
         return _like(prompts, self.tokenizer.decode_batch(continuations))
 
     def stream(
-        self, prompt: str, max_new_tokens: int = 50, temperature: float = 0.0, **sampling: Any
+        self,
+        prompt: str,
+        max_new_tokens: int = 50,
+        temperature: float = 0.0,
+        *,
+        cuda_graph: bool = False,
+        **sampling: Any,
     ) -> Iterator[str]:
         """`generate` for one prompt, a few whole characters at a time."""
         prompts = [check_text(prompt, "the prompt")]
-        tokens = self._new_tokens(prompts, max_new_tokens, Sampling(temperature, **sampling))
+        tokens = self._new_tokens(prompts, max_new_tokens, Sampling(temperature, **sampling), cuda_graph)
         return generation.whole_characters(self.tokenizer, tokens)
 
     @torch.inference_mode()
@@ -89,7 +100,8 @@ class LanguageModel:
     @torch.inference_mode()
     def correct(self, text: str, margin: float = 0.0) -> Correction:
         """Replaces unlikely words. A higher `margin`, in nats, makes fewer and surer edits."""
-        return Corrector(self._predictor(BERT, "correcting words"), self.tokenizer)(check_text(text), margin)
+        model = self._predictor(BERT, "correcting words")
+        return Corrector(model, self.tokenizer, check_text(text)).run(margin)
 
     @torch.inference_mode()
     def predict(self, texts: str | Iterable[str | Sequence[str]]) -> Any:
@@ -111,7 +123,7 @@ class LanguageModel:
 
     @torch.inference_mode()
     def perplexity(self, text: str, window: int | None = None, stride: int | None = None) -> float:
-        """A GPT reads `window` tokens at a time (by default its limit), `stride` apart (by default `window`)."""
+        """A GPT reads windows of `window` tokens, `stride` apart. Both default to the model's limit."""
         check_text(text)
         if not (isinstance(self.model, ELMo) and self.model.softmax and self.tokenizer):
             return gpt_perplexity(self._predictor(GPT, "perplexity"), self.tokenizer, text, window, stride)
@@ -120,11 +132,12 @@ class LanguageModel:
         return elmo_perplexity(self.model, self.tokenizer, text)
 
     def _new_tokens(
-        self, prompts: list[str], steps: int, sampling: Sampling
+        self, prompts: list[str], steps: int, sampling: Sampling, cuda_graph: bool
     ) -> Iterator[tuple[int, list[int]]]:
         model = self._predictor(GPT, "generating text")
         ids = generation.prompt_ids(model, self.tokenizer, prompts, steps)
-        return generation.new_tokens(model, ids, steps, sampling)
+        decoder = GraphDecoder if cuda_graph and model.device.type == "cuda" else Decoder
+        return generation.new_tokens(model, ids, steps, sampling, decoder)
 
     def _predictor(self, kind: type[Kind], task: str) -> Kind:
         """The model, provided that it is of this kind and still predicts tokens."""

@@ -50,7 +50,7 @@ def load(
 
 
 def quantise(model: Transformer) -> None:
-    """Puts int8 weights in the blocks and the output layer, one layer at a time. Small heads stay as they are."""
+    """Puts int8 weights in the blocks and the output layer, one layer at a time."""
     from fastlm.nn.int8 import Int8Linear
 
     for block in model.blocks:

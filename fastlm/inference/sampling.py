@@ -55,6 +55,6 @@ class Sampling:
         return places if ids is None else ids.gather(1, places)
 
     def _nucleus_bound(self, chances: Tensor) -> int:
-        """Tokens below (1 - top_p) / vocabulary cannot reach the nucleus. A GPU is not waited for to count."""
+        """Tokens below (1 - top_p) / vocabulary cannot reach the nucleus. Counting would stall a GPU."""
         size = chances.shape[1]
         return max(1, int((chances >= (1 - self.top_p) / size).sum(1).max())) if chances.is_cpu else size
