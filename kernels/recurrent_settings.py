@@ -29,6 +29,7 @@ class Settings(NamedTuple):
     thin: Setting  # the others, which are long and narrow
 
 
+# `python -m benchmarks.gpu_report tuning` rewrites STEPPED and PERSISTENT.
 STEPPED = {
     80: Settings(gated=Setting(256, 4, 3), thin=Setting(512, 4, 3)),
     86: Settings(gated=Setting(128, 4, 4), thin=Setting(256, 4, 4)),

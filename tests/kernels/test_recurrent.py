@@ -35,7 +35,7 @@ def _exact_products(monkeypatch):
 
 @pytest.fixture
 def persistent(monkeypatch):
-    """Asks for the persistent kernel, and fails if the stepped one runs. Gives `Threads`, or None on a GPU."""
+    """Asks for the persistent kernel, and fails if the stepped one runs. Off a GPU, gives `Threads`."""
     monkeypatch.setenv("FASTLM_PERSISTENT", "1")
     monkeypatch.setattr(recurrent_stepped, "run", lambda *args: pytest.fail("the stepped kernel ran"))
     monkeypatch.setattr(launch, "stand_in", launch.CHIPS[90])
@@ -111,7 +111,8 @@ def test_stepped_serves_unless_persistent_is_asked_for_and_fits(
         run(Case())
 
 
-def test_whole_elmo():
+def test_whole_elmo(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
     config = ELMoConfig(hidden_size=12, projection_size=6, character_size=4, filters=((1, 4), (3, 8)))
     model = fastlm.ELMo(config).eval()
     characters, upstream = model.encode([["a"], ["the", "cat"]]), torch.randn(2, 2, 12)
@@ -123,14 +124,13 @@ def test_whole_elmo():
             return [out.layers, *out.state, *torch.autograd.grad(loss, list(model.parameters()))]
 
     exact = results("reference", copy.deepcopy(model).double())
-    with torch.backends.cudnn.flags(enabled=False):  # its convolutions would use TF32
-        found = results("triton", model.to(DEVICE))
+    found = results("triton", model.to(DEVICE))
     torch.testing.assert_close(found, exact, rtol=1e-4, atol=1e-5, check_dtype=False, check_device=False)
 
 
 @on_gpu
 @pytest.mark.parametrize("switch", ["0", "1"])
-def test_neither_synchronises_and_both_replay_in_a_graph(monkeypatch, switch):
+def test_forward_and_backward_replay_in_a_graph(monkeypatch, switch):
     monkeypatch.setenv("FASTLM_PERSISTENT", switch)
     layer = fastlm.nn.LSTM(32, 256, bidirectional=True).to(DEVICE, torch.float16).requires_grad_(False)
     x = torch.randn(9, 70, 32, device=DEVICE, dtype=torch.float16, requires_grad=True)

@@ -90,10 +90,13 @@ def compare_with_tritons_launches(cases):
         assert cuda_walk.direct_launch(probe, wrong, 1, STREAM) is None
 
 
-def test_direct_launches_equal_tritons_at_any_batch_and_length():
+@pytest.mark.parametrize(
+    "capability", [90, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (80, 86, 100))]
+)
+def test_direct_launches_equal_tritons_at_any_batch_and_length(capability):
     case = Case(units=32, projection=16, extras=True)
     cases = [case._replace(lengths=lengths) for lengths in ((1,), (3, 2, 2, 0), (2,) + (1,) * 69_999)]
-    kernels = compile_launches(compare_with_tritons_launches, [90], cases)
+    kernels = compile_launches(compare_with_tritons_launches, [capability], cases)
     assert len(kernels) == 1 + 4  # the probe, and two phases each way
 
 
