@@ -1,18 +1,23 @@
-"""Cutting text into documents, sentences and a held-out part."""
+"""Cutting text into documents, sentences, and pieces that can be tokenised apart."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 
 _BLANK_LINE = re.compile(r"\n\s*\n")
 _SENTENCE_END = re.compile(r"""\n|[.!?]["'”’)\]]{0,3}[ \t]+|[。！？][”’」』）]{0,3}""")
-_HELD_OUT_SHARE = 0.1
-_HELD_OUT_CHARACTERS = 200_000
+# No tokenizer joins a word to the white space after it. The last such place in a block, best first:
+_CUTS = [re.compile(rf"(?s).*{end}") for end in (r"\S(?=\s*?\n)", r"\S(?=\s)", "[。！？]")]
 _LONGEST_SENTENCE = 1_000
 
 
 def documents(text: str) -> list[list[str]]:
     """Documents end at blank lines; their sentences end at line ends and at sentence punctuation."""
-    return [found for block in _BLANK_LINE.split(text) if (found := _sentences(block))]
+    return [found for found in passages(text) if found]
+
+
+def passages(piece: str) -> list[list[str]]:
+    """`documents` and the empty ones too, so that the first always continues the previous piece's last."""
+    return [_sentences(block) for block in _BLANK_LINE.split(piece)]
 
 
 def _sentences(text: str) -> list[str]:
@@ -21,24 +26,24 @@ def _sentences(text: str) -> list[str]:
     return [piece for piece in pieces if piece]
 
 
-def hold_out(texts: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The texts less their ends, and those ends: about a tenth of each, less in a large corpus."""
-    share = min(_HELD_OUT_SHARE, _HELD_OUT_CHARACTERS / max(1, sum(map(len, texts))))
-    kept, held, owed = [], [], 0.0
-    for text in texts:
-        # What a text is too short to give is taken from later ones: of one-sentence texts, every tenth.
-        owed += share * len(text)
-        cut = _sentence_start(text, len(text) - round(owed))
-        owed -= len(text) - cut
-        kept.append(text[:cut])
-        held.append(text[cut:])
-    return [text for text in kept if text.strip()], [text for text in held if text.strip()]
+def pieces(blocks: Iterable[str]) -> Iterator[str]:
+    """The same text, cut where a line ends; failing that, a word or a sentence."""
+    blocks = iter(blocks)
+    piece = next(blocks, "")
+    for block in blocks:
+        cut = next((match.end() for pattern in _CUTS if (match := pattern.match(block))), len(block))
+        yield piece + block[:cut]
+        piece = block[cut:]
+    yield piece
 
 
-def _sentence_start(text: str, position: int) -> int:
-    """Where the next sentence starts; `position` itself in text without punctuation or line ends."""
-    if position <= 0:
+def next_sentence(rest: str, length: int) -> int:
+    """Where a sentence first starts in `rest`, the end of a text of `length` characters.
+
+    A long text without punctuation or line ends is cut anywhere, and a short one is not cut.
+    """
+    if len(rest) >= length:
         return 0
-    if match := _SENTENCE_END.search(text, position, position + _LONGEST_SENTENCE):
+    if match := _SENTENCE_END.search(rest, 0, _LONGEST_SENTENCE):
         return match.end()
-    return position if len(text) > _LONGEST_SENTENCE else len(text)
+    return 0 if length > _LONGEST_SENTENCE else len(rest)

@@ -63,6 +63,18 @@ def train_word_pieces(texts: Sequence[str], size: int) -> Tokenizer:
     return tokenizer
 
 
+def characters(alphabet: Sequence[str], for_bert: bool = False) -> Tokenizer:
+    """One token a character, white space included."""
+    specials = BERT_SPECIALS if for_bert else (END_OF_TEXT, UNKNOWN)
+    ids = {token: number for number, token in enumerate([*specials, *alphabet])}
+    tokenizer = Tokenizer(models.BPE(ids, [], unk_token=UNKNOWN))
+    tokenizer.add_special_tokens(list(specials))
+    tokenizer.decoder = decoders.Fuse()
+    if for_bert:
+        tokenizer.post_processor = processors.BertProcessing((SEP, ids[SEP]), (CLS, ids[CLS]))
+    return tokenizer
+
+
 def train_words(texts: Sequence[str], size: int | None, markers: Sequence[str] = ()) -> Tokenizer:
     """ELMo's vocabulary: the unknown word, `markers`, then the commonest words (all, if `size` is None)."""
     tokenizer = _splitting_words(models.WordLevel(unk_token=UNKNOWN))

@@ -1,6 +1,6 @@
-"""Training ELMo, GPT and BERT on text."""
+"""Pretraining and fine-tuning, on one training loop."""
 
 from fastlm.training.pretrain import Report, train, train_on_texts
-from fastlm.training.recipes import RECIPES, Recipe
+from fastlm.training.recipes import SIZES, Recipe
 
-__all__ = ["RECIPES", "Recipe", "Report", "train", "train_on_texts"]
+__all__ = ["SIZES", "Recipe", "Report", "train", "train_on_texts"]

@@ -1,16 +1,16 @@
 """Each objective's batches, built on the host. A batch depends on nothing but its arguments."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
+from fastlm.models.inputs import IGNORED
 from fastlm.text.corpus import Corpus
 
 Ids = NDArray[np.int64]
-IGNORED = -100
 IS_NEXT, IS_RANDOM = 0, 1  # transformers' labels
 _CHOSEN, _MASKED, _REPLACED = 0.15, 0.8, 0.1
 
@@ -60,13 +60,43 @@ def mask_tokens(ids: Ids, vocabulary: BertIds, random: Generator) -> tuple[Ids, 
     return np.where(chosen, disguises, ids), np.where(chosen, ids, IGNORED)
 
 
+def _masked_batch(
+    rows: Sequence[tuple[list[int], list[int]]], vocabulary: BertIds, random: Generator
+) -> dict[str, Ids]:
+    """BERT's keyword arguments for rows that each have a first and a second segment."""
+    lengths = np.array([[len(first), len(first) + len(second)] for first, second in rows])
+    positions = np.arange(lengths.max())
+    real = positions < lengths[:, 1:]
+    ids = np.full(real.shape, vocabulary.pad)
+    ids[real] = [token for first, second in rows for token in first + second]
+    inputs, labels = mask_tokens(ids, vocabulary, random)
+    return {
+        "input_ids": inputs,
+        "attention_mask": real.astype(np.int64),
+        "token_type_ids": (real & (positions >= lengths[:, :1])).astype(np.int64),
+        "labels": labels,
+    }
+
+
+@dataclass
+class MaskedWindows:
+    """Single passages, for a model that predicts masked tokens alone."""
+
+    corpus: Corpus
+    vocabulary: BertIds
+    length: int
+
+    def batch(self, rows: int, random: Generator) -> dict[str, Ids]:
+        windows, ids = random_windows(self.corpus, rows, self.length - 2, random).tolist(), self.vocabulary
+        return _masked_batch([([ids.cls, *window, ids.sep], []) for window in windows], ids, random)
+
+
 class SentencePairs:
     """Pairs of passages that meet at a sentence boundary, and as many that do not."""
 
     def __init__(self, corpus: Corpus, vocabulary: BertIds, length: int) -> None:
-        self.corpus, self.vocabulary = corpus, vocabulary
+        self.corpus, self.vocabulary, self.boundaries = corpus, vocabulary, corpus.boundaries
         self.passage_length = (length - 3) // 2
-        self.boundaries = np.setdiff1d(corpus.sentence_starts, corpus.document_starts)
         passages = (self._after(index) for index in range(len(self.boundaries)))
         first = next(passages, None)
         if first is None or all(_start_alike(first, passage) for passage in passages):
@@ -80,19 +110,7 @@ class SentencePairs:
         """BERT's keyword arguments for `rows` masked pairs, true and random in turn."""
         order = (np.arange(rows) + random.integers(2)) % 2
         pairs = [self._pair(label, random) for label in order]
-        lengths = np.array([[len(first), len(first) + len(second)] for first, second in pairs])
-        positions = np.arange(lengths.max())
-        real = positions < lengths[:, 1:]
-        ids = np.full(real.shape, self.vocabulary.pad)
-        ids[real] = np.concatenate([passage for pair in pairs for passage in pair])
-        inputs, labels = mask_tokens(ids, self.vocabulary, random)
-        return {
-            "input_ids": inputs,
-            "attention_mask": real.astype(np.int64),
-            "token_type_ids": (real & (positions >= lengths[:, :1])).astype(np.int64),
-            "labels": labels,
-            "next_sentence_label": order,
-        }
+        return _masked_batch(pairs, self.vocabulary, random) | {"next_sentence_label": order}
 
     def _pair(self, label: int, random: Generator) -> tuple[list[int], list[int]]:
         index = int(random.integers(len(self.boundaries)))

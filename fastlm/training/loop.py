@@ -83,7 +83,7 @@ class Run:
 
     def __exit__(self, *_: object) -> None:
         # A new run that fails before its first step leaves the folder as it found it.
-        self._workspace.release(keep=self._training or any(self.scratch.glob("step-*")))
+        self._workspace.release(keep=self._training)
         self.team.leave()
 
     def fit(self, job: Job) -> Result:

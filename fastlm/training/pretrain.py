@@ -1,35 +1,23 @@
 """From text to a saved model."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-from rich.console import Console
-
-from fastlm.ops.backends import describe
-from fastlm.text.files import read_text
-from fastlm.text.splitting import hold_out
-from fastlm.training.folder import claim, staged
-from fastlm.training.memory_loop import evaluate, fit
-from fastlm.training.objectives import OBJECTIVES
-from fastlm.training.recipes import RECIPES, Recipe
-
-_FEWEST_TOKENS = 10
-_HELD_OUT_BATCHES = 16
+from fastlm.models.checkpoint import read_companions
+from fastlm.text.corpus import Corpus
+from fastlm.text.source import Source
+from fastlm.training.loop import Job, Result, Run
+from fastlm.training.objectives import OBJECTIVES, Objective
+from fastlm.training.recipes import Recipe, choose
+from fastlm.training.workspace import building
 
 
 @dataclass(frozen=True)
-class Report:
-    folder: Path
-    parameters: int
-    backend: str
-    tokens_per_second: float
-    loss_before: float  # held-out, in nats a prediction
-    loss_after: float
+class Report(Result):
     held_out: list[str] = field(repr=False)
+    is_main: bool = field(repr=False)  # False in all of torchrun's processes but the first
 
 
 def train(
@@ -40,58 +28,64 @@ def train(
     encoding: str = "utf-8",
     **options: Any,
 ) -> Report:
-    """Trains an "elmo", "gpt" or "bert" on text files and saves it. `options` go to `train_on_texts`."""
+    """Trains an "elmo", "gpt" or "bert" on text files and saves it in `out`.
+
+    `options` are a `size` or a model to `start` from, `resume`, `overwrite` and any field of `Recipe`.
+    """
     files = [files] if isinstance(files, str | Path) else files
-    return train_on_texts(kind, [read_text(file, encoding) for file in files], out, **options)
+    return _pretrain(kind, Source.of_files(files, encoding), out, **options)
 
 
-def train_on_texts(
+def train_on_texts(kind: str, texts: Sequence[str], out: str | Path, **options: Any) -> Report:
+    """`train`, with strings in place of files."""
+    return _pretrain(kind, Source.of_texts(texts), out, **options)
+
+
+def _pretrain(
     kind: str,
-    texts: Sequence[str],
+    source: Source,
     out: str | Path,
     *,
-    steps: int | None = None,
-    seed: int = 0,
-    recipe: Recipe | None = None,
-    device: torch.device | str | None = None,
+    size: str | None = None,
+    start: str | Path | None = None,
+    resume: bool = False,
     overwrite: bool = False,
-    progress: bool = True,
+    **options: Any,
 ) -> Report:
-    """Trains a tokenizer and a new model, measures it on the texts' held-out ends and saves it in `out`."""
-    if kind not in RECIPES:
-        raise ValueError(f"cannot train {kind!r}; choose from {', '.join(RECIPES)}")
-    if isinstance(texts, str):
-        raise TypeError("texts must be a list of strings")
-    if not 0 <= seed < 2**64:
-        raise ValueError(f"the seed must be from 0 to 2**64 - 1, not {seed}")
-    recipe, folder = recipe or RECIPES[kind], Path(out).expanduser()
-    recipe = recipe if steps is None else replace(recipe, steps=steps)
-    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    claim(folder, overwrite)
+    recipe = choose(kind, size, start is not None, options)
+    identity = {"kind": kind, "size": size or "tiny", "start": start, "text": source.fingerprint}
+    with Run(out, recipe, identity, resume=resume, overwrite=overwrite, title=kind) as run:
+        if (parts := run.team.size * recipe.accumulate) > recipe.batch_size:
+            raise ValueError(f"--batch-size {recipe.batch_size} is too few rows for {parts} micro-batches")
+        result = run.result or run.fit(_job(OBJECTIVES[kind], source, recipe, start, run))
+    return Report(**vars(result), held_out=source.held_out, is_main=run.is_main)
 
-    torch.manual_seed(seed)
-    kept, held = hold_out(texts)
-    objective = OBJECTIVES[kind](kept, recipe)
-    corpus, held_out = objective.corpus(kept), objective.corpus(held)
-    if (fewest := min(len(corpus.tokens), len(held_out.tokens))) < _FEWEST_TOKENS:
-        raise ValueError(
-            f"too little text: training and the held-out last tenth need {_FEWEST_TOKENS} tokens each, and "
-            f"one has {fewest}"
-        )
-    model, stream = objective.model.to(device), objective.steps(corpus, seed)
-    before = evaluate(model, objective.steps(held_out, 0), _HELD_OUT_BATCHES)
 
-    backend = f"{' and '.join(sorted(set(describe(device).values())))} backend on {device}"
-    console = Console(stderr=True, quiet=not progress, highlight=False, markup=False)
-    console.print(f"{kind}: {len(corpus.tokens):,} tokens of text, {backend}")
-    speed = fit(model, stream, recipe, console, kind)
-    after = evaluate(model, objective.steps(held_out, 0), _HELD_OUT_BATCHES)
-    if not math.isfinite(after):
-        raise ValueError(
-            f"training diverged (held-out loss {after}), so nothing was saved; lower the learning rate"
-        )
+def _job(kind: type[Objective], source: Source, recipe: Recipe, start: str | Path | None, run: Run) -> Job:
+    """Tokenises the text, unless the run that is being resumed has done so."""
+    model = None if start is None else kind.model_class.from_pretrained(start, **recipe.model)
+    folder = run.scratch / "corpus"
 
-    objective.finish(corpus)
-    with staged(folder, overwrite) as stage:
-        model.save_pretrained(stage)
-    return Report(folder, sum(x.numel() for x in model.parameters()), backend, speed, before, after, held)
+    def tokenizer_files() -> dict[str, bytes]:
+        if folder.exists():
+            return read_companions(folder)
+        return kind.tokenizer_files(source, recipe, model)
+
+    def tokenise() -> None:
+        if not folder.exists():
+            with building(folder) as scratch:
+                for name, content in files.items():
+                    (scratch / name).parent.mkdir(exist_ok=True)
+                    (scratch / name).write_bytes(content)
+                objective.write(source.kept(), scratch / "training")
+                objective.write(([text] for text in source.held_out), scratch / "held-out")
+
+    with run.console.status("tokenising"):
+        files = run.team.once(tokenizer_files)
+        objective = kind(recipe, files, model)
+        run.team.once(tokenise)
+    corpus, held_out = Corpus.open(folder / "training"), Corpus.open(folder / "held-out")
+    job = objective.job(corpus, held_out)
+    counts = f"{len(corpus.tokens):,} tokens of text and {len(held_out.tokens):,} held out"
+    run.console.print(f"{counts}, from a vocabulary of {objective.vocab_size:,}")
+    return job

@@ -38,14 +38,15 @@ class Workspace:
             self._clear()
             with replacing(self._marker) as scratch:
                 scratch.write_text(self._record())
-        elif self._staged.exists():
+        elif self._marker.exists() and self._staged.exists():
             self._move_out()
         return None if self._marker.exists() else read_json(self.folder / RECORD)["result"]
 
     def release(self, keep: bool) -> None:
-        """Unlocks the folder; `keep` says that there is work in it to resume."""
+        """Unlocks the folder; clears a run that has ended, or that has nothing saved and is not to `keep`."""
         if self._lock is not None:
-            if not (keep and self._marker.exists()):
+            saved = self._staged.exists() or any(self.state.glob("step-*"))
+            if not (self._marker.exists() and (keep or saved)):
                 self._clear()
                 shutil.rmtree(self.state, ignore_errors=True)
             self._lock.close()

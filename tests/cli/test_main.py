@@ -27,8 +27,9 @@ def test_info_names_a_backend_for_each_op(capsys):
 def test_the_demo_trains_all_three_with_results_and_progress_apart(capsys):
     assert main(["demo", "--steps", "4"]) == 0
     out, err = capsys.readouterr()
-    losses = re.findall(r"^(\w+): .* tokens/s\n  held-out loss (\S+) -> (\S+)\n  \S", out, re.MULTILINE)
+    losses = re.findall(r"^(\w+): .* tokens/s\n  held-out loss (\S+) -> (\S+) .*unigram", out, re.MULTILINE)
     assert [kind for kind, before, after in losses if float(after) < float(before)] == ["elmo", "gpt", "bert"]
+    assert all(f"\n  {verb} " in out for verb in ("puts", "continues", "fills", "next-sentence accuracy"))
     assert "bert 4/4" in err
     assert "4/4" not in out
 
@@ -51,6 +52,13 @@ def test_train_reads_several_files_in_the_given_encoding(tmp_path, monkeypatch, 
         ("train lstm text.txt --out m", "'lstm' is not one of"),
         ("train gpt text.txt", "--out"),
         ("train gpt text.txt --out m --steps 0", "--steps"),
+        ("train gpt text.txt --out m --size huge", "choose from tiny, mini, char-small"),
+        ("train gpt text.txt --out m --size mini --from m", "leave out --size"),
+        ("train gpt text.txt --out m --from ./absent", "no folder"),
+        ("train gpt text.txt --out m --tokenizer words", "takes bpe, characters"),
+        ("train gpt text.txt --out m --accumulate 9", "too few rows"),
+        ("train gpt text.txt --out m --fsdp", "torchrun"),
+        ("train gpt text.txt --out m --device gpu", "not a device"),
         ("train gpt absent.txt --out m", "absent.txt: No such file"),
         ("train gpt . --out m", "Is a directory"),
         ("train gpt text.txt --out text.txt", "must name a folder"),

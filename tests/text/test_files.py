@@ -23,11 +23,12 @@ def test_files_as_people_save_them_give_the_clean_text(tmp_path, saved, encoding
     [
         (b"one\r\n" * 5000 + "词".encode("gbk"), "utf-8", r"a\.txt, line 5001: not utf-8.*--encoding"),
         ("one".encode("utf-16-le"), "utf-8", r"a\.txt, line 1: .*binary.*--encoding"),
+        ("one".encode("utf-16-le"), "utf-16", r"a\.txt, line 1: not utf-16"),
         (b"", "utf-8", r"a\.txt is empty"),
         ("\ufeff \r\n".encode(), "utf-8", r"a\.txt is empty"),
         (b"one", "klingon", "--encoding klingon"),
     ],
-    ids=["gbk", "zero bytes", "empty", "blank", "unknown encoding"],
+    ids=["gbk", "zero bytes", "no mark", "empty", "blank", "unknown encoding"],
 )
 def test_unreadable_files_are_refused_with_the_cause(tmp_path, saved, encoding, message):
     (tmp_path / "a.txt").write_bytes(saved)

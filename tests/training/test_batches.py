@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fastlm.text.corpus import Corpus
+from fastlm.text.corpus import Corpus, CorpusWriter
 from fastlm.text.splitting import documents
 from fastlm.training.batches import BertIds, SentencePairs, mask_tokens, random_windows, stream_windows
 
@@ -9,22 +9,30 @@ PAD, CLS, SEP, MASK = range(4)
 VOCABULARY = BertIds(PAD, CLS, SEP, MASK, words=np.arange(4, 1000))
 
 
-def numbers(text):
-    return Corpus.build(documents(text), lambda sentences: [[*map(int, s.split())] for s in sentences])
+@pytest.fixture
+def numbers(tmp_path):
+    def build(text):
+        with CorpusWriter(tmp_path / "corpus", 1000) as writer:
+            writer.add([[*map(int, line.split())] for line in lines] for lines in documents(text))
+            writer.end_document()
+        return Corpus.open(tmp_path / "corpus")
+
+    return build
 
 
 def counting(stop):
-    return numbers(" ".join(map(str, range(stop))))
+    return " ".join(map(str, range(stop)))
 
 
-def test_windows_are_consecutive_and_reach_both_ends():
-    windows = random_windows(counting(10), 200, 4, np.random.default_rng(0))
+def test_windows_are_consecutive_and_reach_both_ends(numbers):
+    windows = random_windows(numbers(counting(10)), 200, 4, np.random.default_rng(0))
     assert (np.diff(windows) == 1).all()
     assert set(windows[:, 0]) == set(range(7))
 
 
-def test_each_direction_continues_its_own_stream_from_step_to_step():
-    first, second = (stream_windows(counting(50), 3, 20, seed=1, step=step) for step in (7, 8))
+def test_each_direction_continues_its_own_stream_from_step_to_step(numbers):
+    corpus = numbers(counting(50))
+    first, second = (stream_windows(corpus, 3, 20, seed=1, step=step) for step in (7, 8))
     assert (first[..., -1] == second[..., 0]).all()
     assert (np.diff(first[0]) % 50 == 1).all()
     assert (np.diff(first[1]) % 50 == 49).all()
@@ -56,7 +64,7 @@ def test_masking_follows_the_papers_shares():
     ["10 11\n12\n13 14\n15", "10\n11 12\n\n20\n\n30 31\n32\n33", "10\n11\n\n" * 20 + "20\n21"],
     ids=["one document", "several", "repeated"],
 )
-def test_next_sentence_labels_are_true_and_balanced(text):
+def test_next_sentence_labels_are_true_and_balanced(numbers, text):
     batch = SentencePairs(numbers(text), VOCABULARY, 9).batch(100, np.random.default_rng(0))
     ids = np.where(batch["labels"] == -100, batch["input_ids"], batch["labels"])
     assert batch["next_sentence_label"].sum() == 50
@@ -71,6 +79,6 @@ def test_next_sentence_labels_are_true_and_balanced(text):
 @pytest.mark.parametrize(
     "text", ["10 11\n\n12 13\n\n14", "10\n" * 30], ids=["one-line documents", "all alike"]
 )
-def test_a_corpus_without_pairs_says_why(text):
+def test_a_corpus_without_pairs_says_why(numbers, text):
     with pytest.raises(ValueError, match="two or more different sentences"):
         SentencePairs(numbers(text), VOCABULARY, 16)
