@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import typer
 
-from fastlm.cli import info, training
+from fastlm.cli import finetune, gradflow, inference, info, training
 
 app = typer.Typer(
     help="Train and use ELMo, GPT and BERT, built from fused layers.",
@@ -19,7 +19,11 @@ app = typer.Typer(
 )
 app.command()(training.demo)
 app.command()(info.info)
+app.command()(gradflow.gradflow)
 app.command()(training.train)
+for command in inference.COMMANDS:
+    app.command()(command)
+app.command()(finetune.finetune)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -111,15 +111,21 @@ class LanguageModel:
         words and gives a list of `Entity`. A span head takes (question, context) pairs and gives an `Answer`.
         """
         model, listed = self.model, strings_or_lists(texts)
-        if isinstance(model, ELMo) or model.config.task is None:
-            raise ValueError("this model has no trained head to predict with; `fastlm finetune` trains one")
-        if model.config.task == "token":
+        head = self.head()
+        assert not isinstance(model, ELMo)
+        if head == "token":
             return _like(texts, heads.tag(model, self.tokenizer, split_words(listed)))
-        if model.config.task == "sequence":
+        if head == "sequence":
             return _like(texts, heads.classify(model, self.tokenizer, columns(listed)))
         if any(isinstance(text, str) for text in listed):
             raise ValueError("this model finds answers: give it a list of (question, context) pairs")
         return heads.answer(model, self.tokenizer, *columns(listed)) if listed else []
+
+    def head(self) -> str:
+        """What `predict` does: "sequence", "token" or "span"."""
+        if isinstance(self.model, ELMo) or self.model.config.task is None:
+            raise ValueError("this model has no trained head to predict with; `fastlm finetune` trains one")
+        return self.model.config.task
 
     @torch.inference_mode()
     def perplexity(self, text: str, window: int | None = None, stride: int | None = None) -> float:

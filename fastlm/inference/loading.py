@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from fastlm.inference.finetuned import with_task
 from fastlm.inference.language_model import LanguageModel
 from fastlm.inference.tokenizer_files import read_tokenizer
 from fastlm.models import checkpoint
@@ -46,7 +47,7 @@ def load(
             raise FileNotFoundError(f"{name} has no tokenizer that fastlm reads, such as tokenizer.json")
         if precision == "int8":
             quantise(model)
-    return LanguageModel(model, tokenizer)
+    return with_task(LanguageModel(model, tokenizer))
 
 
 def quantise(model: Transformer) -> None:

@@ -87,8 +87,9 @@ class Pooling:
         elif kind == "Dense":
             weights = safetensors.torch.load(files[f"{path}/model.safetensors"])
             layer = {name.removeprefix("linear."): x.to(device, torch.float32) for name, x in weights.items()}
+            for_texts = config.get("module_input_name", "sentence_embedding") == "sentence_embedding"
             activation = config["activation_function"].rpartition(".")[2]
-            if activation not in _ACTIVATIONS or layer.keys() - {"weight", "bias"}:
+            if activation not in _ACTIVATIONS or config.get("use_residual") or not for_texts:
                 raise ValueError(
                     f"the options of the sentence-transformers module {path} are not implemented"
                 )

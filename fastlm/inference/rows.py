@@ -51,7 +51,7 @@ def cut_rows(frame: Frame, columns: Sequence[list[list[int]]], limit: int) -> li
             texts, count = _shortened(texts, room), count + 1
         rows.append(frame(*texts))
     if count:
-        warnings.warn(TruncationWarning(count, limit), stacklevel=4)
+        warnings.warn(TruncationWarning(count, limit), stacklevel=5)
     return rows
 
 
