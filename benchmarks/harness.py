@@ -24,7 +24,9 @@ from benchmarks.results import Result
 
 shapes = pytest.mark.shapes
 OURS = "fastlm"
-Targets = Mapping[str, float]  # the least ratio against each peer, on a CPU
+Targets = Mapping[str, float]  # the least ratio against each peer
+# For work that is meant for a GPU. Triton's interpreter, which rehearses it, has no bfloat16.
+HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
 
 _SHORTEST_TURN = 0.005  # seconds; a quicker call is repeated within its turn
 
@@ -82,6 +84,7 @@ class Bench:
     compiles: bool  # whether peers under torch.compile take part
     shape: str
     publish: Callable[[Result], None]
+    targets_for: str = "cpu"  # on any other kind of device, results have no target
 
     def time(
         self,
@@ -156,7 +159,7 @@ class Bench:
         for peer, theirs in rounds.items():
             if peer != OURS and ours:
                 ratio = median(b / a for a, b in zip(ours, theirs, strict=True))
-                target = targets.get(peer) if DEVICE.type == "cpu" else None
+                target = targets.get(peer) if DEVICE.type == self.targets_for else None
                 figures = (median(ours), median(theirs), ratio, len(ours), target, share)
                 self.publish(Result(work, self.shape, peer, unit, *figures, machine.VERSIONS))
 
