@@ -102,7 +102,8 @@ class BERT(Transformer):
         else:
             out = self._run_pretraining(hidden, packing, labels, is_random, count)
         if sparing:
-            out["last_hidden_state"] = defer(lambda: packing.unpack(hidden()), self._lm_weight)
+            finish = _in_present_mode(last, lambda: packing.unpack(hidden()))
+            out["last_hidden_state"] = defer(finish, *last.parameters())
         else:
             out["last_hidden_state"] = packing.unpack(hidden())
         if output_hidden_states:
@@ -137,6 +138,11 @@ class BERT(Transformer):
         activation = "gelu" if self.config.first_position else self.config.activation
         return self.lm_norm(activate(self.lm_dense, hidden, activation))
 
+    def _late_weights(self) -> list[Tensor]:
+        """Those that a deferred output may read: all but the earlier blocks'."""
+        modules = [self.blocks[-1], *(module for module in self.children() if module is not self.blocks)]
+        return [*self.parameters(recurse=False), *(p for module in modules for p in module.parameters())]
+
     def _run_pretraining(
         self,
         hidden: Callable[..., Tensor],
@@ -146,8 +152,7 @@ class BERT(Transformer):
         count: Count,
     ) -> Output:
         """`hidden(rows)` gives the final states of those packed rows, and `hidden()` of all."""
-        out, weight = Output(), self._lm_weight
-        first = None
+        out, weights, first = Output(), self._late_weights(), None
         if labels is not None:
             targets = pack_integers("labels", labels, packing, IGNORED)
             rows = _labelled(targets)
@@ -158,15 +163,15 @@ class BERT(Transformer):
                 chosen, first = hidden(torch.cat([rows, packing.ends()[0]])).split([len(rows), packing.batch])
             out["loss"] = self.lm_loss(chosen, targets, count)
         if self.config.lm_head and not (self.training and labels is not None):
-            out["logits"] = defer(lambda: packing.unpack(self.lm_logits(hidden())), weight)
+            out["logits"] = defer(lambda: packing.unpack(self.lm_logits(hidden())), *weights)
 
-        def pooled() -> Tensor:
-            return self._pool(hidden(packing.ends()[0]) if first is None else first)
-
+        pooled = _in_present_mode(
+            self.blocks[-1], lambda: self._pool(hidden(packing.ends()[0]) if first is None else first)
+        )
         if (head := self.next_sentence) is not None:
-            out["next_sentence_logits"] = defer(lambda: head(pooled()), weight)
+            out["next_sentence_logits"] = defer(lambda: head(pooled()), *weights)
         if self.pooler is not None:
-            out["pooler_output"] = defer(pooled, weight)
+            out["pooler_output"] = defer(pooled, *weights)
         if is_random is not None:
             is_random = integers("next_sentence_label", is_random.flatten(), (packing.batch,))
             loss = side_loss(class_loss(out["next_sentence_logits"], is_random), labels, count)
@@ -178,3 +183,19 @@ def _labelled(targets: Tensor) -> Tensor:
     if values_are_hidden(targets):
         return torch.arange(len(targets), device=targets.device)
     return (targets != IGNORED).nonzero().squeeze(1)
+
+
+def _in_present_mode(block: nn.Module, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """`compute`, with the block's dropout on or off as it is now, whenever it comes to run."""
+    training = block.training
+
+    def run() -> Tensor:
+        if block.training == training:
+            return compute()
+        block.train(training)
+        try:
+            return compute()
+        finally:
+            block.train(not training)
+
+    return run

@@ -1,6 +1,6 @@
 """What GPT and BERT return."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,28 +23,31 @@ FIELDS = (
 class Deferred:
     """A result that is computed when first read, in the gradient and autocast modes of the model's call."""
 
-    def __init__(self, compute: Callable[[], Tensor], weight: Tensor) -> None:
-        self.compute, self.weight, self.version = compute, weight, _version(weight)
-        kind = weight.device.type
+    def __init__(self, compute: Callable[[], Tensor], weights: Sequence[Tensor]) -> None:
+        self.compute, self.weights, self.versions = compute, weights, _versions(weights)
+        kind = weights[0].device.type
         self.autocast = (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
         self.grad = torch.is_grad_enabled()
 
     def __call__(self) -> Tensor:
-        if _version(self.weight) != self.version:
+        if _versions(self.weights) != self.versions:
             raise RuntimeError(
                 "the weights have changed since the call; read its outputs before updating them"
             )
         with torch.set_grad_enabled(self.grad), torch.autocast(*self.autocast):
             return self.compute()
 
+    def __repr__(self) -> str:
+        return "<computed when read>"
 
-def _version(weight: Tensor) -> int:
-    return 0 if weight.is_inference() else weight._version
+
+def _versions(weights: Sequence[Tensor]) -> list[int]:
+    return [weight._version for weight in weights if not weight.is_inference()]
 
 
-def defer(compute: Callable[[], Tensor], weight: Tensor) -> Deferred | Tensor:
-    """A compiled graph computes the result at once, and drops it if nothing reads it."""
-    return compute() if torch.compiler.is_compiling() else Deferred(compute, weight)
+def defer(compute: Callable[[], Tensor], *weights: Tensor) -> Deferred | Tensor:
+    """`weights` are those that `compute` may read. A compiled graph computes the result at once."""
+    return compute() if torch.compiler.is_compiling() else Deferred(compute, weights)
 
 
 class Output(dict[str, Any]):

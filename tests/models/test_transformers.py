@@ -145,6 +145,20 @@ def test_logits_are_computed_when_read_as_the_call_would_have(kind, monkeypatch)
         stale["logits"]
 
 
+def test_berts_late_outputs_ignore_a_change_of_mode_and_notice_any_update():
+    model, (ids, _, _) = tiny(fastlm.BERT, dropout=0.5).eval(), padded_batch()
+    stale = model(ids)
+    with torch.no_grad():
+        model.lm_dense.weight.add_(1)  # as a step does when the embeddings are frozen
+    with pytest.raises(RuntimeError, match="weights have changed"):
+        stale["logits"]
+    model.set_task("sequence", ["no", "yes"])
+    expected, late = model(ids).last_hidden_state, model(ids)
+    model.train()
+    assert_close(late.last_hidden_state, expected)
+    assert all(module.training for module in model.modules())
+
+
 def test_bert_finishes_few_rows_with_the_same_results():
     model, inputs = tiny(fastlm.BERT), training_inputs(fastlm.BERT)
     assert_close(
@@ -178,12 +192,15 @@ def test_autocast(kind):
 
 
 @both
-@pytest.mark.parametrize("masked", [True, False])
-def test_compiles_to_one_graph_for_any_mask(kind, masked):
+@pytest.mark.parametrize(
+    ("masked", "compiler"),
+    [(True, "aot_eager"), (False, "aot_eager"), pytest.param(True, "inductor", marks=pytest.mark.exhaustive)],
+)
+def test_compiles_to_one_graph_for_any_mask(kind, masked, compiler):
     torch.compiler.reset()
     model, inputs = tiny(kind, layers=1), training_inputs(kind)
     inputs["attention_mask"] = inputs["attention_mask"] if masked else None
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(model, fullgraph=True, backend=compiler)
     assert_close(loss_and_gradients(model, compiled, **inputs), loss_and_gradients(model, **inputs))
     if masked:
         inputs["attention_mask"] = padded_batch((2, 7, 1))[1].flip(1)
@@ -222,7 +239,7 @@ def test_gpt_adds_its_language_model_loss_to_a_task():
 
 
 @both
-def test_trainer_accumulates_evaluates_and_saves(kind, tmp_path):
+def test_trainer_accumulates_evaluates_and_resumes(kind, tmp_path):
     pytest.importorskip("accelerate")
     model, (ids, mask, labels) = tiny(kind), padded_batch((7, 2, 5, 3))
     rows = [
@@ -247,4 +264,7 @@ def test_trainer_accumulates_evaluates_and_saves(kind, tmp_path):
     predictions = trainer.predict(rows).predictions
     logits = predictions if kind is fastlm.GPT else predictions[0]
     assert_close(torch.from_numpy(logits), model(ids, mask).logits)
-    assert (tmp_path / "checkpoint-1" / "model.safetensors").exists()
+
+    resumed = transformers.Trainer(tiny(kind), arguments, train_dataset=rows)
+    resumed.train(resume_from_checkpoint=True)
+    assert_close(resumed.model.state_dict(), model.state_dict())
