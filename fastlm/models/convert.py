@@ -118,8 +118,10 @@ def _find_heads(theirs: dict[str, Any], source: Source, kind: type[TransformerCo
     if kind is GPTConfig:
         tied = theirs.get("tie_word_embeddings", True)
         return heads | {"lm_head": bool(tied or source.module_shape("output"))}
+    if shape:  # some taggers' files still hold a pooler, which would never get a gradient
+        return heads | {"lm_head": False, "pooler": task == "sequence", "next_sentence_head": False}
     modules = {"lm_head": "lm_dense", "pooler": "pooler", "next_sentence_head": "next_sentence"}
-    return heads | {key: bool(source.module_shape(module, heads["task"])) for key, module in modules.items()}
+    return heads | {key: bool(source.module_shape(module)) for key, module in modules.items()}
 
 
 def _label_names(theirs: dict[str, Any], count: int) -> tuple[str, ...]:

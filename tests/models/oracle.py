@@ -1,9 +1,13 @@
-"""Tiny random transformers models, and comparisons with them."""
+"""transformers' models, tiny random ones and published ones, and comparisons with them."""
 
+import os
+
+import pytest
 import torch
 import transformers
 
 import fastlm
+from fastlm.models.checkpoint import resolve
 from fastlm.models.convert import export_weights
 
 VOCAB, LIMIT = 53, 12
@@ -43,9 +47,32 @@ def their_model(architecture, **options):
     return shake(kind(config)).eval()
 
 
+def our_class(theirs):
+    return fastlm.GPT if "gpt" in theirs.config.model_type else fastlm.BERT
+
+
 def our_copy(theirs, folder):
     theirs.save_pretrained(folder)
-    return (fastlm.GPT if "gpt" in theirs.config.model_type else fastlm.BERT).from_pretrained(folder)
+    return our_class(theirs).from_pretrained(folder)
+
+
+def their_copy(architecture, folder, spare=(), **options):
+    """The folder as transformers loads it, which must find every weight it wants, and none but `spare`."""
+    kind = getattr(transformers, architecture)
+    model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
+    report["unexpected_keys"] = set(report["unexpected_keys"]) - set(spare)
+    assert not any(report.values()), report
+    return model
+
+
+def published(name):
+    """The folder of a Hub model. Outside CI, the test is skipped if the Hub cannot serve it."""
+    try:
+        return resolve(name)
+    except OSError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
 
 
 def padded_batch(lengths=(7, 3, 5)):
@@ -63,8 +90,23 @@ def gradients(model):
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-def assert_same_gradients(ours, theirs):
+def paired_gradients(ours, theirs):
+    """Our gradients and theirs, both by their names."""
     got, expected = export_weights(gradients(ours), ours.config), gradients(theirs)
     if theirs.config.model_type == "xlm-roberta":  # it names its tied matrix after the other use
         got["lm_head.decoder.weight"] = got["roberta.embeddings.word_embeddings.weight"]
-    assert_close({name: got[name] for name in expected}, expected)
+    prefix = theirs.base_model_prefix + "." if theirs.base_model is theirs else ""
+    return {name: got[prefix + name] for name in expected}, expected
+
+
+def paired_outputs(ours, theirs, real):
+    """Our outputs and theirs, on the real tokens, both by their names."""
+    renamed = {"prediction_logits": "logits", "seq_relationship_logits": "next_sentence_logits"}
+    got, expected = {}, {}
+    for name, value in theirs.items():
+        if name == "hidden_states":
+            got[name], expected[name] = torch.stack(ours[name])[:, real], torch.stack(value)[:, real]
+        elif isinstance(value, torch.Tensor):
+            rows = real if value.shape[:2] == real.shape else ...
+            got[name], expected[name] = ours[renamed.get(name, name)][rows], value[rows]
+    return got, expected

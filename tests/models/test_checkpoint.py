@@ -72,6 +72,15 @@ def test_a_missing_weight_is_named(folder, name):
         fastlm.BERT.from_pretrained(folder)
 
 
+def test_a_tagger_leaves_a_spare_pooler_behind(tmp_path):
+    their_model("BertForTokenClassification").save_pretrained(tmp_path)
+    pooler = {"bert.pooler.dense.weight": torch.ones(16, 16), "bert.pooler.dense.bias": torch.ones(16)}
+    edit_weights(tmp_path, lambda weights: weights | pooler)
+    model, (ids, _, _) = fastlm.BERT.from_pretrained(tmp_path), padded_batch()
+    model(ids, labels=ids % 2).loss.backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
 def test_a_missing_head_is_an_error_when_used(tmp_path):
     model, (ids, _, _) = our_copy(their_model("BertModel"), tmp_path), padded_batch()
     out = model(ids)

@@ -1,4 +1,4 @@
-"""GPT and BERT give transformers' numbers, on tiny random models and on published ones."""
+"""GPT and BERT give transformers' numbers, on tiny random models."""
 
 import pytest
 import torch
@@ -9,9 +9,11 @@ from tests.models.oracle import (
     TINY,
     VOCAB,
     assert_close,
-    assert_same_gradients,
     our_copy,
     padded_batch,
+    paired_gradients,
+    paired_outputs,
+    their_copy,
     their_model,
     tiny,
 )
@@ -66,30 +68,19 @@ def inputs_for(architecture, config):
     return inputs
 
 
-def assert_same_outputs(ours, theirs, mask):
-    renamed = {"prediction_logits": "logits", "seq_relationship_logits": "next_sentence_logits"}
-    for name, expected in theirs.items():
-        if name == "hidden_states":
-            assert_close(torch.stack(ours[name])[:, mask], torch.stack(expected)[:, mask])
-        elif isinstance(expected, torch.Tensor):
-            got, real = ours[renamed.get(name, name)], mask if expected.shape[:2] == mask.shape else ...
-            assert_close(got[real], expected[real])
-
-
 @pytest.mark.parametrize(("architecture", "options"), CASES)
 def test_outputs_losses_and_gradients_match_in_both_directions(architecture, options, tmp_path):
     theirs = their_model(architecture, **options)
     ours = our_copy(theirs, tmp_path / "theirs")
     inputs = inputs_for(architecture, theirs.config)
     expected, got = (model(**inputs, output_hidden_states=True) for model in (theirs, ours))
-    assert_same_outputs(got, expected, inputs["attention_mask"].bool())
+    assert_close(*paired_outputs(got, expected, inputs["attention_mask"].bool()))
     expected.loss.backward()
     ours(**inputs).loss.backward()
-    assert_same_gradients(ours, theirs)
+    assert_close(*paired_gradients(ours, theirs))
 
     ours.save_pretrained(tmp_path / "ours")
-    back, report = type(theirs).from_pretrained(tmp_path / "ours", output_loading_info=True)
-    assert not any(report.values())
+    back = their_copy(architecture, tmp_path / "ours")
     assert back.config.architectures == [architecture]
     assert back.config.id2label == theirs.config.id2label
     assert_close(back(**inputs).loss, expected.loss)
@@ -137,25 +128,3 @@ def test_200_steps_follow_transformers_loss_curve(kind, tmp_path):
     got, expected = torch.stack(curves).T
     torch.testing.assert_close(got, expected, rtol=1e-3, atol=0)
     assert got[-1] < got[0] / 2
-
-
-@pytest.mark.parametrize(
-    ("name", "kind", "architecture"),
-    [
-        ("distilbert/distilgpt2", fastlm.GPT, "GPT2LMHeadModel"),
-        ("sentence-transformers/all-MiniLM-L6-v2", fastlm.BERT, "BertModel"),
-        ("google-bert/bert-base-uncased", fastlm.BERT, "BertForPreTraining"),
-    ],
-)
-@torch.no_grad()
-def test_published_checkpoints(name, kind, architecture):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    inputs = tokenizer(["The cat sat on the mat, as cats do.", "Hello!"], padding=True, return_tensors="pt")
-    got = kind.from_pretrained(name)(**inputs, output_hidden_states=True)
-    expected = getattr(transformers, architecture).from_pretrained(name)(**inputs, output_hidden_states=True)
-    real = inputs["attention_mask"].bool()
-    pairs = list(zip(got.hidden_states, expected.hidden_states, strict=True))
-    pairs.append((got.last_hidden_state if architecture == "BertModel" else got.logits, expected[0]))
-    for ours, theirs in pairs:
-        assert (ours - theirs)[real].abs().max() < 1e-5 * theirs[real].abs().max()
