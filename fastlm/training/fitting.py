@@ -129,6 +129,8 @@ class Fitting:
     def _save(self) -> None:
         self.progress.metrics_size = self.team.once(self.monitor.flush)
         checkpoints.save(self.home, self.progress.step, self.learner, asdict(self.progress))
+        if self.settings.save_every is None and self.stopped_by is None:  # minutes apart
+            self.team.once(self.monitor.draw)
         self._saved_at = time.perf_counter()
 
 

@@ -36,6 +36,8 @@ class Job:
         that it is handed: under FSDP that is a whole copy of the sharded one.
     evaluate_first: whether to evaluate before the first step too.
     carried: tensors that one step leaves for the next, such as a recurrent state; checkpoints keep them.
+    capture: records CUDA graphs for the losses to replay, if `Settings.cuda_graph` asks. It is called once,
+        under autocast, when the model is on its device.
     """
 
     model: nn.Module
@@ -44,6 +46,7 @@ class Job:
     save: Callable[[Any, Path], None]
     evaluate_first: bool = True
     carried: dict[str, Tensor] = field(default_factory=dict)
+    capture: Callable[[], None] | None = None
 
 
 @dataclass(frozen=True)

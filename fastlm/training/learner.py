@@ -31,7 +31,10 @@ class Learner:
             max_grad_norm=settings.max_grad_norm,
         )
         self.scaler = torch.amp.GradScaler(team.device.type, enabled=self.dtype == torch.float16)
-        self._parts = range(team.rank * settings.accumulate, (team.rank + 1) * settings.accumulate)
+        count = settings.micro_batches(team.size)
+        self._parts = range(team.rank * count, (team.rank + 1) * count)
+        if settings.cuda_graph:
+            self._capture()
 
     def batches(self, step: int) -> list[MicroBatch]:
         return [self.job.batch(step, part, self.team.size * len(self._parts)) for part in self._parts]
@@ -46,7 +49,7 @@ class Learner:
         for part, batch in zip(self._parts, batches, strict=True):
             self._seed(step, part)
             with self.parallel.accumulating(last=part == self._parts[-1]):
-                with torch.autocast(self.team.device.type, self.dtype, enabled=self.dtype != torch.float32):
+                with self._autocast():
                     share = self.parallel.run(batch.loss).float() * (batch.labels / max(labels, 1))
                 self.scaler.scale(share * self.team.size).backward()  # the processes' gradients are averaged
             shares.append(share.detach())
@@ -83,6 +86,23 @@ class Learner:
                 state |= {moment: torch.zeros_like(parameter) for moment in ("exp_avg", "exp_avg_sq")}
             tensors |= {f"{key}/{name}": x.detach() for key, x in {"weight": parameter, **state}.items()}
         return tensors
+
+    def _autocast(self) -> torch.autocast:
+        enabled, cached = self.dtype != torch.float32, not self.settings.cuda_graph
+        return torch.autocast(self.team.device.type, self.dtype, enabled, cache_enabled=cached)
+
+    def _capture(self) -> None:
+        # A replay overwrites the gradients of the one before it, so they cannot be accumulated.
+        if (
+            self.job.capture is None
+            or self.team.device.type != "cuda"
+            or self.team.launched
+            or self._parts[1:]
+        ):
+            raise ValueError("--cuda-graph is for pretraining GPT on one GPU, with --accumulate 1")
+        self.job.model.train()
+        with self._autocast():
+            self.job.capture()
 
     def _seed(self, step: int, part: int) -> None:
         """Dropout depends on the position in the run alone, so checkpoints need no generator's state."""

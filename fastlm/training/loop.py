@@ -94,6 +94,8 @@ class Run:
         if self.result is None:
             try:
                 self.result = self._fit(job)
+            except torch.OutOfMemoryError as error:
+                raise OSError("the GPU is out of memory; pass --resume with a higher --accumulate") from error
             except OSError as error:
                 raise OSError(f"{error}; when that is mended, pass --resume to go on") from error
         return self.result

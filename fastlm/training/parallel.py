@@ -33,9 +33,7 @@ class Replicated:
         self.model = model.to(team.device)
         self._root: Any = _Root(model)
         if team.launched:
-            self._root = DistributedDataParallel(
-                self._root, broadcast_buffers=False, gradient_as_bucket_view=True
-            )
+            self._root = DistributedDataParallel(self._root, gradient_as_bucket_view=True)
         self._launched = team.launched
 
     def run(self, work: Callable[[], Any]) -> Any:

@@ -55,7 +55,7 @@ def _pretrain(
     recipe = choose(kind, size, start is not None, options)
     identity = {"kind": kind, "size": size or "tiny", "start": start, "text": source.fingerprint}
     with Run(out, recipe, identity, resume=resume, overwrite=overwrite, title=kind) as run:
-        if (parts := run.team.size * recipe.accumulate) > recipe.batch_size:
+        if (parts := run.team.size * recipe.micro_batches(run.team.size)) > recipe.batch_size:
             raise ValueError(f"--batch-size {recipe.batch_size} is too few rows for {parts} micro-batches")
         result = run.result or run.fit(_job(OBJECTIVES[kind], source, recipe, start, run))
     return Report(**vars(result), held_out=source.held_out, is_main=run.is_main)

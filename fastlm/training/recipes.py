@@ -1,10 +1,13 @@
 """Named sizes, each with a schedule that suits it."""
 
+import math
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from fastlm.models.elmo_config import SIZES as ELMO_SIZES
 from fastlm.training.settings import Settings
+
+_MICRO_BATCH_TOKENS = 16_384
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +23,11 @@ class Recipe(Settings):
         super().__post_init__()
         for name, least in (("batch_size", 1), ("length", 5), ("vocab_size", 8), ("samples", 1)):
             self._require_range(name, least, 2**24)
+
+    def micro_batches(self, processes: int) -> int:
+        """Unless told, as few as keep each to a size that fits in memory."""
+        rows = max(1, _MICRO_BATCH_TOKENS // self.length)
+        return self.accumulate or max(1, math.ceil(self.batch_size // processes / rows))
 
 
 def _recipe(steps: int, rows: int, length: int, rate: float, words: int, **model: Any) -> Recipe:

@@ -8,7 +8,7 @@ PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 DECAYS = ("cosine", "linear")
 _WARM_UP_SHARE = 0.05
 # A resumed run may change these.
-_INCIDENTAL = ("accumulate", "device", "eval_every", "log_every", "save_every", "progress")
+_INCIDENTAL = ("accumulate", "cuda_graph", "device", "eval_every", "log_every", "save_every", "progress")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,11 +23,12 @@ class Settings:
     weight_decay: float = 0.1  # of matrices; never of biases and gains
     betas: tuple[float, float] = (0.9, 0.99)
     max_grad_norm: float = 1.0
-    accumulate: int = 1  # pieces into which each process cuts its share of a step's batch
+    accumulate: int | None = None  # pieces into which each process cuts its share of a step's batch
     seed: int = 0
     precision: str = "auto"  # of the products; weights stay in float32
     device: str | None = None  # a GPU if there is one
     fsdp: bool = False
+    cuda_graph: bool = False
     eval_every: int | None = None  # steps; None for a fifth of the run
     log_every: int = 10
     save_every: int | None = None  # steps; None for five minutes
@@ -59,6 +60,10 @@ class Settings:
         passed = (step - warm_up) / (self.steps - warm_up)
         left = (1 + math.cos(math.pi * passed)) / 2 if self.decay == "cosine" else 1 - passed
         return self.learning_rate * (self.final_rate + (1 - self.final_rate) * left)
+
+    def micro_batches(self, processes: int) -> int:
+        """How many each process runs a step."""
+        return self.accumulate or 1
 
     def identity(self) -> dict[str, Any]:
         """The fields that a resumed run must share with the run it continues."""

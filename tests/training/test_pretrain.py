@@ -36,7 +36,7 @@ def _no_picture(monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_held_out_loss_falls_on_real_text_and_the_model_loads(shared_data, tmp_path, kind, name):
     (tmp_path / name).write_text((shared_data / "text" / name).read_text("utf-8")[:20_000], "utf-8")
-    report = train(kind, tmp_path / name, tmp_path / "model", **options(kind, steps=60))
+    report = train(kind, tmp_path / name, tmp_path / "model", **options(kind, steps=20, batch_size=32))
     assert report.after["loss"] < report.before["loss"] - 0.25
     lm = fastlm.load(report.folder)
     assert lm.model.config.vocab_size == lm.tokenizer.get_vocab_size()
@@ -106,6 +106,24 @@ def test_training_goes_on_from_a_saved_model(tmp_path, kind):
     # The saved ELMo starts from a warmed state.
     assert second.before["loss"] == pytest.approx(first.after["loss"], abs=0.02 if kind == "elmo" else 1e-5)
     assert not same_weights(first.folder, second.folder)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_cuda_graph_follows_eager_steps(tmp_path):
+    for graph in (False, True):
+        pretrain("gpt", tmp_path / str(graph), steps=5, dropout=0.0, cuda_graph=graph)
+    assert metrics(tmp_path / "True", "loss") == pytest.approx(metrics(tmp_path / "False", "loss"), rel=1e-4)
+
+
+def test_a_cuda_graph_is_refused_on_the_cpu(tmp_path):
+    with pytest.raises(ValueError, match="on one GPU"):
+        pretrain("gpt", tmp_path, cuda_graph=True, device="cpu")
+
+
+def test_large_batches_are_cut_to_fit_unless_told_otherwise():
+    assert [SIZES["gpt"]["base"].micro_batches(processes) for processes in (1, 8, 64)] == [32, 4, 1]
+    assert SIZES["gpt"]["char-large"].micro_batches(1) == 1
+    assert choose("gpt", "base", False, {"accumulate": 2}).micro_batches(1) == 2
 
 
 def test_a_published_elmo_gains_a_vocabulary(tmp_path):

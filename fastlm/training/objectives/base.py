@@ -22,6 +22,7 @@ from fastlm.training.recipes import Recipe
 Files = dict[str, bytes]
 Tokenizers = dict[str, Callable[[Source, int], Tokenizer]]
 _FEWEST_TOKENS = 10
+_EVALUATION_TOKENS = 8192  # at once
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
@@ -126,8 +127,7 @@ class Objective(ABC):
         return np.random.default_rng([step, self.recipe.seed])
 
     def _evaluation_rows(self) -> int:
-        """Few enough to fit wherever a micro-batch is likely to."""
-        return max(1, min(self.recipe.batch_size // self.recipe.accumulate, 8192 // self.length))
+        return max(1, min(self.recipe.batch_size, _EVALUATION_TOKENS // self.length))
 
     def _unigram_loss(self, targets: NDArray[Any]) -> float:
         """That of predicting each target by its count in the training text, plus one."""
@@ -137,7 +137,7 @@ class Objective(ABC):
 def _parse(files: Files) -> Tokenizer:
     if "tokenizer.json" not in files:
         raise ValueError("the model that the tokenizer was to come from has no tokenizer.json")
-    tokenizer = Tokenizer.from_buffer(files["tokenizer.json"])
+    tokenizer = Tokenizer.from_buffer(files["tokenizer.json"])  # a ValueError if it is damaged
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return tokenizer
