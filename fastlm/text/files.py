@@ -9,7 +9,7 @@ BLOCK = 1 << 15  # characters
 _ADVICE = "if it is text in another encoding, name that with --encoding (such as utf-16, gbk or cp1252)"
 # Python decodes ahead of what it hands out, so its own error cannot give the line. A mark in the text can.
 _UNDECODABLE = "\udfff"
-codecs.register_error("fastlm.mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("fastlm.mark", lambda error: (_UNDECODABLE, error.end))
 _FAULT = re.compile(f"[\0{_UNDECODABLE}]")
 
 

@@ -20,7 +20,7 @@ class Learner:
         self.parallel = (Sharded if settings.fsdp else Replicated)(job.model, team)
         self.dtype = _precision(settings.precision, team.device)
         self.trained = {name: x for name, x in job.model.named_parameters() if x.requires_grad}
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [x for x in self.trained.values() if x.dim() > 1]},
             {"params": [x for x in self.trained.values() if x.dim() <= 1], "weight_decay": 0.0},
         ]
@@ -71,8 +71,10 @@ class Learner:
     @torch.no_grad()
     def culprit(self) -> str:
         """The first weight that is not finite, or else the last gradient, which is nearest the cause."""
-        suspects = [(f"the weight {name}", x) for name, x in self.job.model.named_parameters()]
-        suspects += [(f"the gradient of {name}", x.grad) for name, x in reversed(self.trained.items())]
+        suspects = [
+            *((f"the weight {name}", x) for name, x in self.job.model.named_parameters()),
+            *((f"the gradient of {name}", x.grad) for name, x in reversed(self.trained.items())),
+        ]
         found = (name for name, x in suspects if x is not None and not gathered(x).isfinite().all())
         return next(found, "the gradients' norm")
 

@@ -24,7 +24,7 @@ class Team:
             dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
         self.launched = dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if self.launched else (0, 1)
-        self._hosts = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.launched else None
+        self._hosts: Any = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.launched else None
 
     def leave(self) -> None:
         if self.launched:

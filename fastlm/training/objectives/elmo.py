@@ -101,7 +101,7 @@ class BothDirections(Objective):
             yield [begin, *ids, end] if ids else []
 
     def _word(self, token: int, corpus: Corpus) -> str:
-        return self.tokenizer.id_to_token(token) if token < self.vocab_size else corpus.rare_word(token)
+        return str(self.tokenizer.id_to_token(token)) if token < self.vocab_size else corpus.rare_word(token)
 
     def _labels(self, windows: Ids) -> Ids:
         targets = windows[..., 1:]
