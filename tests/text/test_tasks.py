@@ -43,6 +43,7 @@ def targets(table, *arguments, **options):
             "label",
             ["no", "yes"],
         ),
+        ("text_b,text_a,label\na,b,x\nc,d,y\n", "pairs", ["text_a", "text_b"], "label", ["x", "y"]),
         ("A man.,A boy.,3.8\nA cat.,A dog.,1\nIt is.,So it is.,5\n", "similarity", ["1", "2"], "3", []),
         ("question,A,B,C,answer\nq,x,y,z,C\nr,x,y,,A\n", "choice", ["question"], "answer", ["A", "B", "C"]),
         ("prompt,choice1,choice2,label\nq,x,y,0\nr,x,y,1\n", "choice", ["prompt"], "label", ["0", "1"]),
@@ -64,7 +65,10 @@ def test_the_task_and_its_columns_are_inferred(table, content, kind, texts, labe
         ("text,score\n" + "".join(f"a,{7 * n}\n" for n in range(20)), "20 different .*--task regression"),
         ("text,label\na,x\nb,x\n", "one value"),
         ("text,label\na,x\nb,\nc,y\n", "line 3: column 'label' is empty"),
-        ("text,label\na,x\n,y\n", "line 3: there is no text"),
+        ("text,label\na,x\n,y\n", "line 3: a text is missing"),
+        ("sentence1,sentence2,label\n,a,x\n,b,y\n", "line 2: a text is missing"),
+        ("text,label\na,pos\nb,neg\nc,Pos\n", "line 4: the label 'Pos' is nearly 'pos'.*--task"),
+        ("text,label\na,1\nb,0\nc,1\nTotal,2\n", "line 5: .*totals"),
         ("text,score\na,1.5\nb,2.5\nc,NA\n", "line 4: 'NA' is not a number"),
         ("text;score\na;1,234\nb;2,500\nc;7\n", "line 2: '1,234' is ambiguous"),
         ("question,A,B,C,answer\nq,x,y,z,C\nr,x,y,,C\n", "line 3: the label 'C' is not one of"),
@@ -83,6 +87,7 @@ def test_a_doubt_names_what_was_found_and_the_remedy(table, content, message):
 
 
 def test_options_settle_doubts(table):
+    assert targets(table("text,label\na,x\nb,X\n"), "classification") == [1, 0]
     assert targets(table("text,topic,sentiment\na,x,p\nb,y,n\n"), label="SENTIMENT") == [1, 0]
     assert targets(table("text,stars\na,1\nb,5\n"), "regression") == [1.0, 5.0]
     assert targets(table("text,tags\na b,X O\n"), "tagging") == [[1, 0]]

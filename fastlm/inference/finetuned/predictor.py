@@ -58,6 +58,9 @@ class FineTuned(LanguageModel):
         results = self._tag(listed) if self.task.kind == "tagging" else self._classify(listed)
         return results[0] if isinstance(texts, str) else results
 
+    def head(self) -> str:
+        return self.task.head
+
     def inputs_of(self, table: Table, columns: Sequence[str] = ()) -> list[Any]:
         """What `predict` takes for each row: from `columns`, or else from those that it was trained on."""
         task = self.task

@@ -7,6 +7,8 @@ from fastlm.text.tables.table import Table, fold
 
 
 def read_json_lines(path: str, text: str) -> Table:
+    if text.lstrip().startswith("["):
+        raise ValueError(f"{path} holds a JSON array; write one object a line, as `jq -c '.[]'` does")
     names: dict[str, str] = {}
     records, lines = [], []
     for number, line in enumerate(text.split("\n"), 1):

@@ -18,5 +18,7 @@ QUESTION = re.compile(r"question|query|问题")
 CONTEXT = re.compile(r"context|passage|paragraph|document|text|文本")
 ANSWER = re.compile(r"answers?|answertext|答案")
 ANSWER_START = re.compile(r"answerstart")
+SECOND_TEXT = re.compile(r"hypothesis|context|passage|\w+[2b]")
+TOTAL = re.compile(r"(grand)?total|sum|合计|总计")  # these begin a spreadsheet's last row
 
 KNOWN = (TEXT, LABEL, IDENTIFIER, WORDS, TAGS, ANSWER, ANSWER_START)

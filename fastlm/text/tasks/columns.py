@@ -1,6 +1,7 @@
 """Working out the task, and the part that each column plays in it."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, pstdev
@@ -23,6 +24,7 @@ def infer_task(
     choices: Sequence[str] = (),
 ) -> Task:
     """Fills in what is not given, or raises a ValueError that lists the columns and the option to pass."""
+    _check_last_row(table)
     found = _Columns(table, [*texts, *choices, *([label] if label else [])])
     options = [*map(table.index, choices)] or found.choices(kind)
     given = table.index(label) if label else None
@@ -33,6 +35,8 @@ def infer_task(
         numeric = _is_numeric(table, target)
         kinds = ("classification", "regression") if len(inputs) == 1 else ("pairs", "similarity")
         kind = kinds[numeric]
+        if not numeric:
+            _check_spellings(table, target)
     task = Task(
         kind=kind, texts=found.keys(inputs), choices=found.keys(options), label=found.keys([target])[0]
     )
@@ -41,6 +45,12 @@ def infer_task(
     if bool(options) != (kind == "choice"):
         raise found.doubt("the choices", "--task choice, and --choice for each")
     return _with_labels(task, table, target)
+
+
+def _check_last_row(table: Table) -> None:
+    first, *rest = table.rows[-1]
+    if names.TOTAL.fullmatch(fold(str(first))) and all(not x or NUMBER.fullmatch(str(x)) for x in rest):
+        raise table.error(-1, f"{first!r} looks like a row of totals, not an example; delete it")
 
 
 def _with_labels(task: Task, table: Table, column: int) -> Task:
@@ -58,6 +68,15 @@ def _with_labels(task: Task, table: Table, column: int) -> Task:
     if distinct < 2:
         raise ValueError(f"{table.path}: column {task.label!r} has one value, so there is nothing to learn")
     return task
+
+
+def _check_spellings(table: Table, column: int) -> None:
+    seen: dict[str, str] = {}
+    for row, cell in enumerate(filled(table, column)):
+        first = seen.setdefault(unicodedata.normalize("NFKC", cell).casefold().rstrip("."), cell)
+        if first != cell:
+            cause = f"the label {cell!r} is nearly {first!r}; spell them alike, or pass --task to keep both"
+            raise table.error(row, cause)
 
 
 def _in_order(name: str) -> tuple[int, str]:
@@ -91,8 +110,8 @@ class _Columns:
         used = {table.index(name) for name in taken}
         if len(used) < len(taken):
             raise ValueError("--text, --label and --choice must name different columns")
-        self.free = [i for i in range(len(table.columns)) if i not in used and any(table.column(i))]
-        self.free = [i for i in self.free if not self._counts_rows(i)]
+        self.free = [i for i in range(len(table.columns)) if i not in used and not self._counts_rows(i)]
+        self.free = [i for i in self.free if any(table.column(i)) or i in self._named(names.TEXT)]
 
     def keys(self, columns: Sequence[int]) -> tuple[str, ...]:
         """Names that find these columns again: their numbers, where names are repeated."""
@@ -138,7 +157,8 @@ class _Columns:
         elif kind == "tagging":
             found = self._named(names.WORDS) or self._named(names.TEXT)
         else:
-            found = self._named(names.TEXT)
+            second = self._named(names.SECOND_TEXT)
+            found = sorted(self._named(names.TEXT), key=second.__contains__)
             prose = [i for i in self.free if self._holds(i, str) and not self._holds_labels(i)]
             paired = kind in ("pairs", "similarity") and len(found) < 2
             found = prose if paired or not found else found

@@ -33,8 +33,8 @@ def read_inputs(task: Task, table: Table) -> list[Example]:
 def read_examples(task: Task, table: Table) -> list[Example]:
     examples, column = read_inputs(task, table), table.index(task.label)
     for row, example in enumerate(examples):
-        if not any(text.strip() for text in example.texts + example.choices):
-            raise table.error(row, "there is no text; fill it in or delete the row")
+        if task.kind not in ("tagging", "choice") and not all(map(str.strip, example.texts)):
+            raise table.error(row, "a text is missing; fill it in or delete the row")
     targets: Sequence[Any]
     if task.kind == "span":
         targets = [_answers(table, row, column, example.texts[1]) for row, example in enumerate(examples)]

@@ -28,6 +28,10 @@ class Task:
         return not self.labels and self.kind != "span"
 
     @property
+    def classifies(self) -> bool:
+        return bool(self.labels) and self.kind not in ("choice", "tagging")
+
+    @property
     def head(self) -> str:
         """Its kind, as `set_task` names it."""
         return {"tagging": "token", "span": "span"}.get(self.kind, "sequence")

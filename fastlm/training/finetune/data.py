@@ -2,6 +2,7 @@
 
 import hashlib
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -17,6 +18,7 @@ from fastlm.text.tasks.examples import Example, read_examples, renamed
 from fastlm.text.tasks.task import Task
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 1000
+_NOTED = 5
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Data:
         """Tokenises every text, once."""
         notes: list[str] = []
         examples, items = _encode(model, model.task, table, notes)
+        notes += _lone_labels(model.task, table, examples)
         if evaluation is not None:
             task = renamed(model.task, evaluation, [*table.columns])
             examples, held_out = _encode(model, task, evaluation, notes)
@@ -72,13 +75,19 @@ def _encode(model: TaskModel, task: Task, table: Table, notes: list[str]) -> tup
     return examples, items
 
 
+def _lone_labels(task: Task, table: Table, examples: Sequence[Example]) -> list[str]:
+    """A class of one row is often a slip, such as n/a or #DIV/0!."""
+    counts = Counter(example.target for example in examples if task.classifies)
+    lone = [(n, x.target) for n, x in enumerate(examples) if task.classifies and counts[x.target] == 1]
+    return [str(table.error(n, f"no other row has the label {task.labels[x]!r}")) for n, x in lone[:_NOTED]]
+
+
 def _hold_out(task: Task, examples: Sequence[Example]) -> set[int]:
     """The same rows whatever the seed. Rows with one text stay together, and no class loses all its rows."""
     groups: dict[bytes, list[int]] = {}
     for index, example in enumerate(examples):
         groups.setdefault(hashlib.sha256(repr(example[:2]).encode()).digest(), []).append(index)
-    classes = task.kind in ("classification", "pairs", "similarity") and not task.numeric
-    needed = {example.target: index for index, example in enumerate(examples) if classes}.values()
+    needed = {example.target: index for index, example in enumerate(examples) if task.classifies}.values()
     kept, wanted = set(needed), min(int(_HELD_OUT_SHARE * len(examples)), _MOST_HELD_OUT)
     held: set[int] = set()
     for key in sorted(groups):

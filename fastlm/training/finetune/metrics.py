@@ -80,6 +80,7 @@ def _answer_metrics(model: TransformerTask, examples: Sequence[Example]) -> dict
     if not examples:
         return {}
     questions, contexts = ([example.texts[column] for example in examples] for column in (0, 1))
+    assert model.encode.tokenizer is not None
     answers = heads.answer(model.base, model.encode.tokenizer, questions, contexts)
     exact, overlaps = [], []
     for answer, example in zip(answers, examples, strict=True):

@@ -9,7 +9,7 @@ from fastlm.models.gpt import GPT
 from fastlm.training.finetune.data import Data
 from fastlm.training.loop import Settings
 
-_PAPERS = {"decay": "linear", "final_rate": 0.0, "weight_decay": 0.01, "betas": (0.9, 0.999)}
+_PAPERS: dict[str, Any] = {"decay": "linear", "final_rate": 0.0, "weight_decay": 0.01, "betas": (0.9, 0.999)}
 _SMALL_DATA = 2000  # items
 _FEWEST_STEPS, _MOST_EPOCHS = 200, 25  # three epochs of a small file are too few steps to train a new head
 _TOKENS_AT_ONCE = 4096  # BERT-base keeps about 2.5 GB of activations for these
@@ -46,7 +46,7 @@ def choose_settings(
     usual_steps = max(usual_epochs * epoch, min(_FEWEST_STEPS, _MOST_EPOCHS * epoch))
     steps = given.get("steps", usual_steps if epochs is None else math.ceil(epochs * epoch))
     tokens = sum(item.tokens for item in data.training) / epoch
-    usual = {
+    usual: dict[str, Any] = {
         "steps": steps,
         "learning_rate": rate,
         "warmup_steps": steps // 10,

@@ -140,6 +140,14 @@ def test_a_mistake_is_refused_before_anything_is_written(base, kind, task, optio
     assert not (tmp_path / "out").exists()
 
 
+def test_cut_rows_and_lone_labels_are_reported(base, tmp_path):
+    (tmp_path / "a.csv").write_text(f"text,label\nso,x\nit,x\n{'the ' * 30},n/a\n")
+    notes = "\n".join(prepare(base("bert"), tmp_path / "a.csv")[0].data.notes)
+    assert "1 text was cut" in notes
+    assert "line 4: no other row has the label 'n/a'" in notes
+    assert "too few rows to hold any out" in notes
+
+
 def test_a_later_format_is_refused(base, tmp_path):
     path = tune(base("bert"), "pairs", tmp_path, steps=1).folder / "0_Task" / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"fastlm_format": 2}))

@@ -17,7 +17,9 @@ QUICK = {"learning_rate": 5e-3, "steps": 40, "precision": "float32", "progress":
 def save_base(kind, folder):
     torch.manual_seed(0)
     if kind == "elmo":
-        model = fastlm.ELMo(hidden_size=24, projection_size=16, filters=((2, 16), (3, 16)), max_characters=12)
+        model = fastlm.ELMo(
+            layers=1, hidden_size=65, projection_size=64, filters=((3, 96),), max_characters=12
+        )
     else:
         text = [" ".join([*FILLERS, *GOOD, *BAD, *CITIES, "New", "where"])] * 2 + GOOD + BAD + CITIES
         train = vocabulary.train_byte_pairs if kind == "gpt" else vocabulary.train_word_pieces
