@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -154,11 +155,7 @@ def predict(
         _check_output(out, file, overwrite)
     table = _table(file, encoding, format, delimiter, header) if file else _table_of(texts or [], pair or [])
     lm = fastlm.load(model, device, dtype)
-    inputs = (
-        files.prediction_inputs(lm, table, columns or ())
-        if file
-        else [row if pair else row[0] for row in table.rows]
-    )
+    inputs = lm.inputs_of(table, columns or ()) if file else [row if pair else row[0] for row in table.rows]
     with _counting_cuts():
         results = [result for chunk in files.chunks(_with_progress(inputs)) for result in lm.predict(chunk)]
     if out:
@@ -188,7 +185,26 @@ def perplexity(
     print(f"{fastlm.load(model, device, dtype).perplexity(text, window, stride):.4f}")
 
 
-COMMANDS = (embed, generate, fill, correct, predict, perplexity)
+def warm_up(
+    model: Model,
+    file: Annotated[Path, Argument(help="Ordinary sentences, one a line. The first hundred are read.")],
+    out: Annotated[Path, Option(help="A new folder for the model.")],
+    encoding: Encoding = "utf-8",
+) -> None:
+    """Save an ELMo with a fixed start state, reached by reading some text."""
+    from fastlm.inference.files import read_lines
+    from fastlm.inference.words import split_words
+
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise FileExistsError(f"{out} exists; choose another --out")
+    sentences = split_words(list(islice(filter(None, read_lines(file, encoding)), 100)))
+    elmo = fastlm.ELMo.from_pretrained(model)
+    elmo.warm_up([words.strings()[:200] for words in sentences])
+    elmo.save_pretrained(out)
+    print(f"saved in {out}")
+
+
+COMMANDS = (embed, generate, fill, correct, predict, perplexity, warm_up)
 
 
 def _check_source(texts: Sequence[str] | None, file: Path | None) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from fastlm.inference.batches import batch_tokens, by_length, per_token, run
 from fastlm.inference.pooling import Pooling
 from fastlm.inference.results import WordVectors
-from fastlm.inference.rows import Frame, cut_rows, token_ids
+from fastlm.inference.rows import Frame, Window, cut_rows, token_ids, windows
 from fastlm.inference.words import Pieces, Words, pieces_of
 from fastlm.models.base import Transformer
 from fastlm.models.elmo import ELMo
@@ -20,6 +20,7 @@ from fastlm.models.output import Output
 from fastlm.nn.packing import move
 
 Layer = int | Sequence[float] | None  # one layer, a weight for each, or the model's own choice
+_ELMO_WINDOW = 2048  # words; ELMo has no limit of its own, but its gates take up to 128 KB a word
 
 
 def sentence_vectors(
@@ -63,27 +64,33 @@ def _word_means(states: Tensor, pieces: Pieces) -> Tensor:
 
 def elmo_sentence_vectors(model: ELMo, texts: Sequence[Words]) -> Tensor:
     vectors = torch.zeros(len(texts), 2 * model.config.projection_size, dtype=torch.float32, device="cpu")
-    for indices, states in _run_elmo(model, texts, None):
-        lengths = torch.tensor([[len(texts[index].spans)] for index in indices], device="cpu")
-        vectors[indices] = states.sum(1).cpu() / lengths
+    for index, _, states in _run_elmo(model, [words.strings() for words in texts], None):
+        vectors[index] += states.sum(0) / len(texts[index].spans)
     return vectors
 
 
 def elmo_word_vectors(model: ELMo, texts: Sequence[Words], layer: Layer) -> list[WordVectors]:
-    width = 2 * model.config.projection_size
-    vectors = [torch.empty(len(words.spans), width, dtype=torch.float32, device="cpu") for words in texts]
-    for indices, states in _run_elmo(model, texts, _layer_weights(layer, model.config.layers + 1)):
-        for index, row in zip(indices, states.cpu(), strict=True):
-            vectors[index].copy_(row[: len(vectors[index])])
-    return [WordVectors(words.strings(), words.spans, x) for words, x in zip(texts, vectors, strict=True)]
+    width, weights = 2 * model.config.projection_size, _layer_weights(layer, model.config.layers + 1)
+    found = [
+        WordVectors(x.strings(), x.spans, torch.empty(len(x.spans), width, dtype=torch.float32, device="cpu"))
+        for x in texts
+    ]
+    for index, window, states in _run_elmo(model, [text.words for text in found], weights):
+        found[index].vectors[window.tokens][window.kept] = states
+    return found
 
 
 def _run_elmo(
-    model: ELMo, texts: Sequence[Words], weights: list[float] | None
-) -> Iterator[tuple[list[int], Tensor]]:
-    for indices in by_length([len(words.spans) for words in texts], batch_tokens(model.device)):
-        out = model(model.encode([texts[index].strings() for index in indices]))
-        yield indices, out.mixed.float() if weights is None else _weighted_sum(out.layers, weights)
+    model: ELMo, texts: Sequence[list[str]], weights: list[float] | None
+) -> Iterator[tuple[int, Window, Tensor]]:
+    """A text's index, one of its windows, and the vectors of that window's kept words."""
+    parts = [(n, window) for n, words in enumerate(texts) for window in windows(len(words), _ELMO_WINDOW)]
+    rows = [texts[n][window.tokens] for n, window in parts]
+    for indices in by_length([len(row) for row in rows], batch_tokens(model.device)):
+        out = model(model.encode([rows[index] for index in indices]))
+        batch = out.mixed.float() if weights is None else _weighted_sum(out.layers, weights)
+        for index, states in zip(indices, batch.cpu(), strict=True):
+            yield *parts[index], states[parts[index][1].kept]
 
 
 def _layer_weights(layer: Layer, count: int) -> list[float] | None:

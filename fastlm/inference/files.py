@@ -7,17 +7,19 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
 from fastlm.inference.embedding import Layer
-from fastlm.inference.language_model import LanguageModel
 from fastlm.inference.results import Classification, Entity
 from fastlm.models.checkpoint import replacing
 from fastlm.text.files import read_blocks
 from fastlm.text.tables import Table, names
 from fastlm.text.tables.table import brief, fold
+
+if TYPE_CHECKING:
+    from fastlm.inference.language_model import LanguageModel
 
 # Enough for sorting by length to leave little padding, and few enough to hold any model's vectors.
 _TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 8192, 1 << 19
@@ -55,7 +57,7 @@ def words_path(path: Path) -> Path:
 
 
 def save_vectors(
-    lm: LanguageModel,
+    lm: "LanguageModel",
     texts: Iterable[str],
     path: str | os.PathLike[str],
     words: bool = False,
@@ -113,10 +115,6 @@ def table_inputs(
             if not all(isinstance(part, str) for part in parts):
                 raise table.error(row, f"column {table.columns[column]!r} holds {brief(cell)}, not text")
     return [row[found[0]] if len(found) == 1 else [row[column] for column in found] for row in table.rows]
-
-
-def prediction_inputs(lm: LanguageModel, table: Table, columns: Sequence[str]) -> list[Any]:
-    return table_inputs(table, columns, lm.head())
 
 
 def _find_columns(table: Table, head: str | None, usual: Sequence[str]) -> list[int]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from fastlm.inference.batches import per_token, run
 from fastlm.inference.results import Answer, Classification, Entity
 from fastlm.inference.rows import Frame, Row, cut_rows, token_ids, windows
-from fastlm.inference.words import Words, pieces_of
+from fastlm.inference.words import Words, pieces_of, split_words
 from fastlm.models.base import Transformer
 
 _LONGEST_ANSWER = 30  # tokens, as in BERT's SQuAD recipe
@@ -104,7 +104,8 @@ def answer(
             logit, first, last, score = _best_span(logits[:, column : column + tokens.stop - tokens.start])
             spans[n].append((logit, tokens.start + first, tokens.start + last, score))
     return [
-        _in_words(*parts, *max(found)[1:]) for *parts, found in zip(contexts, encodings, spans, strict=True)
+        _in_words(*parts, *max(found)[1:])
+        for *parts, found in zip(split_words(contexts), encodings, spans, strict=True)
     ]
 
 
@@ -116,7 +117,8 @@ def _best_span(logits: Tensor) -> tuple[float, int, int, float]:
     return float(best), first, first + extent, float((best - logits.logsumexp(1).sum()).exp())
 
 
-def _in_words(context: str, encoding: Encoding, first: int, last: int, score: float) -> Answer:
-    (start, _), (_, end) = (encoding.word_to_chars(encoding.token_to_word(token)) for token in (first, last))
-    text = context[start:end].lstrip()  # byte-level tokens take in the space before them
-    return Answer(text, end - len(text), end, score)
+def _in_words(context: Words, encoding: Encoding, first: int, last: int, score: float) -> Answer:
+    (start, _), (_, end) = encoding.token_to_chars(first), encoding.token_to_chars(last)
+    if touched := [span for span in context.spans if span[0] < end and span[1] > start]:
+        start, end = touched[0][0], touched[-1][1]
+    return Answer(context.text[start:end], start, end, score)

@@ -12,6 +12,7 @@ from fastlm.inference import embedding, generation, heads, masked
 from fastlm.inference.arguments import check_text, columns, strings, strings_or_lists
 from fastlm.inference.correction import Corrector
 from fastlm.inference.decoders import Decoder, GraphDecoder
+from fastlm.inference.files import table_inputs
 from fastlm.inference.perplexity import elmo_perplexity, gpt_perplexity
 from fastlm.inference.pooling import Pooling
 from fastlm.inference.results import Candidate, Correction
@@ -21,6 +22,7 @@ from fastlm.inference.words import split_words
 from fastlm.models.bert import BERT
 from fastlm.models.elmo import ELMo
 from fastlm.models.gpt import GPT
+from fastlm.text.tables import Table
 
 Kind = TypeVar("Kind", GPT, BERT)
 
@@ -120,6 +122,10 @@ class LanguageModel:
         if any(isinstance(text, str) for text in listed):
             raise ValueError("this model finds answers: give it a list of (question, context) pairs")
         return heads.answer(model, self.tokenizer, *columns(listed)) if listed else []
+
+    def inputs_of(self, table: Table, columns: Sequence[str] = ()) -> list[Any]:
+        """What `predict` takes for each row of a table: from `columns`, or else from likely names."""
+        return table_inputs(table, columns, self.head())
 
     def head(self) -> str:
         """What `predict` does: "sequence", "token" or "span"."""

@@ -96,6 +96,15 @@ def test_predict_gives_a_row_an_entity_and_answers_questions(command):
     assert [line.split("\t")[1] for line in out.splitlines()] == [answer.text for answer in expected]
 
 
+def test_warm_up_saves_a_published_elmo_with_its_start_state(shared_data, tmp_path):
+    (tmp_path / "in.txt").write_text("the cat\n\nsat.\n")
+    arguments = ["warm-up", str(shared_data / "elmo"), str(tmp_path / "in.txt"), "--out", str(tmp_path / "m")]
+    assert (main(arguments), main(arguments)) == (0, 1)
+    lm = fastlm.load(shared_data / "elmo")
+    lm.model.warm_up([["the", "cat"], ["sat", "."]])
+    np.testing.assert_allclose(fastlm.load(tmp_path / "m").embed(TEXTS), lm.embed(TEXTS), atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import fastlm
-from fastlm.inference import TruncationWarning, batches
+from fastlm.inference import TruncationWarning, batches, embedding
 from fastlm.inference.rows import windows
 from tests.inference.tiny import LIMIT, LONG, TEXTS, run
 from tests.models.oracle import assert_close
@@ -135,3 +135,11 @@ def test_a_published_elmo_embeds_each_sentence_as_if_alone(shared_data):
     assert_close(lm.embed_tokens([["", "苹" * 17], words], layer=1)[1].vectors, alone.layers[1, 0])
     assert_close(lm.embed(texts)[:2], torch.stack([torch.zeros(32), alone.mixed[0].mean(0)]))
     assert_close(lm.embed(texts[::-1]), lm.embed(texts).flip(0))
+
+
+def test_elmo_reads_a_very_long_text_in_windows(shared_data, monkeypatch):
+    lm = fastlm.load(shared_data / "elmo")
+    whole = lm.embed_tokens(LONG, layer=0).vectors  # this layer does not depend on the context
+    monkeypatch.setattr(embedding, "_ELMO_WINDOW", 16)
+    assert_close(lm.embed_tokens(LONG, layer=0).vectors, whole)
+    assert_close(lm.embed(LONG), lm.embed_tokens(LONG).vectors.mean(0))
