@@ -93,10 +93,10 @@ def read_config(folder: Path) -> dict[str, Any]:
     """The folder's config.json, less its format version, which is checked."""
     config = read_json(folder / CONFIG)
     version = config.pop("fastlm_format", FORMAT_VERSION)
-    if not isinstance(version, int) or version > FORMAT_VERSION:
-        raise ValueError(
-            f"{folder} has format {version!r}; this fastlm reads up to {FORMAT_VERSION}: upgrade"
-        )
+    if not isinstance(version, int):
+        raise ValueError(f"{folder / CONFIG} is damaged: fastlm_format must be an integer, not {version!r}")
+    if version > FORMAT_VERSION:
+        raise ValueError(f"{folder} has format {version}; this fastlm reads up to {FORMAT_VERSION}: upgrade")
     return config
 
 

@@ -1,7 +1,7 @@
 """The sizes and options of GPT and BERT."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, ClassVar
 
 from fastlm.models.families import FAMILIES
@@ -58,6 +58,8 @@ class TransformerConfig:
             self._require_number(name, int | float, 0, 1)
         for name in ("attention_dropout", "embedding_dropout", "head_dropout"):
             self._require_number(name, int | float | None, 0, 1)
+        for name in (option.name for option in fields(self) if option.type is bool):
+            self._require_choice(name, (True, False))
         self._require_choice("family", self.families)
         family = FAMILIES[self.family]
         self._require_choice("activation", tuple(dict.fromkeys(family.activations.values())))
@@ -89,7 +91,7 @@ class TransformerConfig:
         if not isinstance(value, kind) or not (value is None or low <= value <= high):
             raise ValueError(f"{name} must be a number from {low} to {high:,}, not {value!r}")
 
-    def _require_choice(self, name: str, choices: tuple[str | None, ...]) -> None:
+    def _require_choice(self, name: str, choices: tuple[object, ...]) -> None:
         if getattr(self, name) not in choices:
             raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
 

@@ -87,7 +87,8 @@ def import_config(theirs: dict[str, Any], source: Source, kind: type[Transformer
     activation = str(fields["activation"])
     if activation not in family.activations:
         raise ValueError(f"the option {family.options['activation'][0]}={activation!r} is not implemented")
-    fields["tie_embeddings"] = fields["tie_embeddings"] and not source.has_own_output()
+    if source.has_own_output():
+        fields["tie_embeddings"] = False
     fields |= _find_heads(theirs, source, kind)
     if fields["task"] in family.head_dropout:
         fields["head_dropout"] = theirs.get(*family.head_dropout[fields["task"]])

@@ -105,6 +105,8 @@ def test_a_missing_head_is_an_error_when_used(tmp_path):
         ({"is_decoder": True}, "is_decoder"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"fastlm_format": 2}, "upgrade"),
+        ({"fastlm_format": "1"}, "must be an integer"),
+        ({"tie_word_embeddings": "false"}, "tie_embeddings must be"),
         ({"num_hidden_layers": 10**7}, "10,000,000 layers"),
         ({"num_hidden_layers": 1}, "go on to bert.encoder.layer.1"),
         ({"vocab_size": 10**12}, "vocab_size"),
