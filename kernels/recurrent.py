@@ -14,7 +14,8 @@ from fastlm.spec import CELL_KINDS, StepGradients, Tape, Walk
 
 def _precision(x: Tensor) -> str:
     """TF32 where torch.nn's recurrent layers may use it."""
-    allowed = x.dtype == torch.float32 and torch.backends.cudnn.rnn.fp32_precision == "tf32"
+    setting = torch.backends.cudnn.rnn.fp32_precision  # type: ignore[attr-defined]
+    allowed = x.dtype == torch.float32 and setting == "tf32"
     return "tf32" if allowed and chip_of(x).capability >= 80 and not torch.version.hip else "ieee"
 
 

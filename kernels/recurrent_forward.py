@@ -51,7 +51,7 @@ def _emit(layer: Layer, t: Tile, h: tl.tensor, S: tl.constexpr) -> None:
 @triton.jit
 def _split_gates(product: tl.tensor, S: tl.constexpr) -> tl.tuple:
     if S.gates == 1:
-        gates = (product,)
+        gates: tl.tuple = (product,)
     else:
         even, odd = tl.split(tl.permute(tl.reshape(product, S.tile_rows, 2, 2, S.tile_columns), 0, 3, 1, 2))
         first, third = tl.split(even)
@@ -102,7 +102,8 @@ def _counts(tiles: tl.tensor, S: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _store_moments(layer: Layer, t: Tile, products: tl.tuple, S: tl.constexpr) -> None:
     """Stores the products, their sum, and their squared distance from the tile's own mean."""
-    blocks, sums = (products[0],), products[0]
+    blocks: tl.tuple = (products[0],)
+    sums = products[0]
     for gate in tl.static_range(1, tl.constexpr(S.gates)):
         blocks += (products[gate],)
         sums += products[gate]

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from fastlm.kernels.launch import Chip, ceil_div, power_of_two, table_row
+from fastlm.kernels.launch import CHIPS, Chip, ceil_div, power_of_two, table_row
 from fastlm.kernels.recurrent_tiles import Shape
 
 TILE_ROWS = 64  # the fewest that wgmma and tcgen05 multiply
@@ -32,18 +32,18 @@ class Settings(NamedTuple):
 # `python -m benchmarks.gpu_report tuning` rewrites STEPPED and PERSISTENT.
 STEPPED = {
     80: Settings(gated=Setting(256, 4, 3), thin=Setting(512, 4, 3)),
-    86: Settings(gated=Setting(128, 4, 4), thin=Setting(256, 4, 4)),
+    86: Settings(gated=Setting(256, 4, 3), thin=Setting(512, 4, 3)),
     90: Settings(gated=Setting(256, 4, 3), thin=Setting(512, 4, 4)),
     100: Settings(gated=Setting(256, 4, 3), thin=Setting(512, 4, 4)),
 }
-# Without tensor cores a slice of both operands passes through registers.
-EXACT_FLOAT32 = Setting(64, 4, 3)
 PERSISTENT = {
     80: Setting(256, 8, 4),
     86: Setting(256, 8, 4),
     90: Setting(256, 8, 4),
     100: Setting(256, 8, 4),
 }
+# For exact float32 and older GPUs: without tensor cores a slice of both operands passes through registers.
+_SHALLOW = Setting(32, 4, 3)
 
 
 def _is_exact(shape: Shape, itemsize: int) -> bool:
@@ -58,8 +58,8 @@ def _apply(setting: Setting, shape: Shape, depth: int, itemsize: int) -> tuple[S
 def stepped_settings(shape: Shape, phase: Phase, itemsize: int, chip: Chip) -> tuple[Shape, dict[str, Any]]:
     row = table_row(STEPPED, chip)
     setting = row.gated if phase.gates > 1 else row.thin
-    if _is_exact(shape, itemsize):
-        setting = EXACT_FLOAT32
+    if _is_exact(shape, itemsize) or chip.shared_bytes < CHIPS[86].shared_bytes:
+        setting = _SHALLOW
     return _apply(setting, shape, phase.depth, itemsize)
 
 

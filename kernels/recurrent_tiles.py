@@ -156,7 +156,7 @@ def _panel(
 def weight_panels(layer: Layer, S: tl.constexpr) -> tl.tuple:
     """The panel of hh, then that of hr if there is one."""
     if S.backward:
-        panels = (_panel(layer.hh, 1, S.width, S.gates * S.units, S),)
+        panels: tl.tuple = (_panel(layer.hh, 1, S.width, S.gates * S.units, S),)
         if layer.hr is not None:
             panels += (_panel(layer.hr, 1, S.units, S.width, S),)
     else:

@@ -21,16 +21,20 @@ CASES = {
     "lstm": Case(),
     "three phases": Case(units=18, projection=7, lengths=(2, 1), reverse=(True,), norm=True, extras=True),
     "wide projection": Case(units=5, projection=18, lengths=(2, 2), reverse=(False,)),
-    "gru in slices": Case("gru", units=70, lengths=(2, 1), reverse=(True,), extras=True),
+    "gru in slices": Case("gru", units=90, lengths=(2, 1), reverse=(True,), extras=True),
     "two tiles of rows": Case("tanh", lengths=(2,) * 65 + (1,), reverse=(False,)),
     "trailing empty step": Case("relu", units=3, lengths=(2, 1), padding=1),
 }
 
 
 @pytest.fixture(autouse=True)
-def _exact_products(monkeypatch):
+def _exact_products():
     """The interpreter multiplies exactly even where TF32 is allowed, as it must be for persistent float32."""
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee" if DEVICE == "cuda" else "tf32")
+    rnn, conv = torch.backends.cudnn.rnn, torch.backends.cudnn.conv
+    before = rnn.fp32_precision, conv.fp32_precision
+    rnn.fp32_precision = conv.fp32_precision = "ieee" if DEVICE == "cuda" else "tf32"
+    yield
+    rnn.fp32_precision, conv.fp32_precision = before
 
 
 @pytest.fixture
@@ -106,13 +110,12 @@ def test_stepped_serves_unless_persistent_is_asked_for_and_fits(
 ):
     monkeypatch.setenv("FASTLM_PERSISTENT", switch)
     monkeypatch.setattr(launch, "stand_in", launch.stand_in._replace(**chip))
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", precision)
+    torch.backends.cudnn.rnn.fp32_precision = precision
     with pytest.raises(pytest.fail.Exception, match="the stepped kernel ran"):
         run(Case())
 
 
-def test_whole_elmo(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+def test_whole_elmo():
     config = ELMoConfig(hidden_size=12, projection_size=6, character_size=4, filters=((1, 4), (3, 8)))
     model = fastlm.ELMo(config).eval()
     characters, upstream = model.encode([["a"], ["the", "cat"]]), torch.randn(2, 2, 12)
