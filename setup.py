@@ -28,10 +28,16 @@ def instruction_sets() -> dict[str, str]:
     sets = {"baseline": "-DFASTLM_VECTOR_BYTES=16"}
     if platform.machine() == "x86_64":
         avx2 = "-mavx2 -mfma -mtune=haswell"
-        avx512 = avx2 if EMULATE else f"{avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mtune=skylake-avx512 -mprefer-vector-width=512"
+        avx512 = (
+            avx2
+            if EMULATE
+            else f"{avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mtune=skylake-avx512 -mprefer-vector-width=512"
+        )
         sets["avx2"] = f"{avx2} -DFASTLM_VECTOR_BYTES=32"
         sets["avx512"] = f"{avx512} -DFASTLM_VECTOR_BYTES=64"
-        sets["avx512_bf16"] = f"{sets['avx512']} -DFASTLM_BF16_PAIRS" + ("" if EMULATE else " -mavx512bf16")
+        sets["avx512_bf16"] = f"{sets['avx512']} -DFASTLM_BF16_PAIRS" + (
+            "" if EMULATE else " -mavx512bf16 -mavx512vnni"
+        )
     return sets
 
 
@@ -42,7 +48,9 @@ def common_flags() -> str:
     if subprocess.run(probe, input=program, capture_output=True).returncode == 0:
         flags += " -fopenmp"
     else:
-        print(f"warning: {COMPILER} has no OpenMP, so fastlm's CPU kernels will use one thread", file=sys.stderr)
+        print(
+            f"warning: {COMPILER} has no OpenMP, so fastlm's CPU kernels will use one thread", file=sys.stderr
+        )
     if EMULATE:
         flags += " -DFASTLM_EMULATE"
     if SANITIZE:
@@ -52,7 +60,9 @@ def common_flags() -> str:
 
 class NinjaBuild(build_ext):
     def build_extension(self, extension: Extension) -> None:
-        includes = shlex.join(f"-isystem{path}" for path in (pybind11.get_include(), sysconfig.get_path("include")))
+        includes = shlex.join(
+            f"-isystem{path}" for path in (pybind11.get_include(), sysconfig.get_path("include"))
+        )
         # The linker keeps the first copy of an inline function from a shared header. With the oldest
         # instruction set first, that copy runs wherever any of its callers does.
         units = [(f"{source.stem}.o", source, includes) for source in sorted(SOURCES.glob("*.cpp"))]
@@ -66,9 +76,15 @@ class NinjaBuild(build_ext):
         libraries = "-undefined dynamic_lookup" if sys.platform == "darwin" else "-ldl"
         with open(folder / "build.ninja", "w") as file:
             writer = ninja.Writer(file)
-            compile_command = f"{COMPILER} {common} $flags {os.environ.get('CXXFLAGS', '')} -MMD -MF $out.d -c $in -o $out"
+            compile_command = (
+                f"{COMPILER} {common} $flags {os.environ.get('CXXFLAGS', '')} -MMD -MF $out.d -c $in -o $out"
+            )
             writer.rule("compile", compile_command, description="$out", depfile="$out.d", deps="gcc")
-            writer.rule("link", f"{COMPILER} {common} -shared $in {os.environ.get('LDFLAGS', '')} {libraries} -o $out", description="$out")
+            writer.rule(
+                "link",
+                f"{COMPILER} {common} -shared $in {os.environ.get('LDFLAGS', '')} {libraries} -o $out",
+                description="$out",
+            )
             for target, source, flags in units:
                 writer.build(target, "compile", str(source), variables={"flags": flags})
             writer.build("module.so", "link", [target for target, _, _ in units])

@@ -1,14 +1,14 @@
-// Tensors as the extension sees them: a pointer, a dtype, sizes and strides. fastlm/native checks them.
+// Tensors as the extension sees them: a pointer, a dtype, sizes and strides.
 #pragma once
 
 #include <cstdint>
 
 namespace fastlm {
 
-enum class DType { kFloat32, kFloat64, kBFloat16, kFloat16, kInt64, kBool };
+enum class DType { kFloat32, kFloat64, kBFloat16, kFloat16, kInt64, kInt8, kBool };
 
 constexpr int64_t size_of(DType dtype) {
-  constexpr int64_t kSizes[] = {4, 8, 2, 2, 8, 1};
+  constexpr int64_t kSizes[] = {4, 8, 2, 2, 8, 1, 1};
   return kSizes[static_cast<int>(dtype)];
 }
 
@@ -29,7 +29,9 @@ struct Span {
   explicit Span(const R* values) : Span(const_cast<R*>(values), kDTypeOf<R>) {}
 
   explicit operator bool() const { return data != nullptr; }
-  Span operator+(int64_t elements) const { return {data ? data + elements * size_of(dtype) : nullptr, dtype}; }
+  Span operator+(int64_t elements) const {
+    return {data ? data + elements * size_of(dtype) : nullptr, dtype};
+  }
   template <class T>
   T* as() const {
     return reinterpret_cast<T*>(data);
@@ -59,6 +61,18 @@ struct Array {
   int64_t size[kMaxAxes] = {}, stride[kMaxAxes] = {};
 
   explicit operator bool() const { return static_cast<bool>(data); }
+  int64_t elements() const {
+    int64_t count = 1;
+    for (int axis = 0; axis < axes; ++axis) count *= size[axis];
+    return count;
+  }
+  bool is_contiguous() const {
+    int64_t expected = 1;
+    for (int axis = axes - 1; axis >= 0; expected *= size[axis--]) {
+      if (size[axis] > 1 && stride[axis] != expected) return false;
+    }
+    return true;
+  }
   Span at(int64_t i, int64_t j = 0, int64_t k = 0) const {
     return data + (i * stride[0] + j * stride[1] + k * stride[2]);
   }
@@ -68,5 +82,8 @@ struct Array {
     return {at(i, j), size[first], size[first + 1], stride[first], stride[first + 1]};
   }
 };
+
+// A new buffer that a kernel is about to fill.
+struct Fresh : Array {};
 
 }  // namespace fastlm

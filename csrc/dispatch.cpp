@@ -31,7 +31,8 @@ std::vector<InstructionSet> detect() {
 #else
   const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
+  const bool has_bf16 =
+      has_avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
 #endif
   if (has_bf16) sets.push_back({"avx512_bf16", &avx512_bf16::kKernels});
   if (has_avx512) sets.push_back({"avx512", &avx512::kKernels});

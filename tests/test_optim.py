@@ -12,7 +12,9 @@ def train(optimizer_class, start, grads, limit=None, **options):
     parameters = [torch.nn.Parameter(x.clone()) for x in start]
     groups = [{"params": parameters[:1], "weight_decay": 0.0}, {"params": parameters[1:], "lr": 0.02}]
     ours = optimizer_class is fastlm.optim.AdamW
-    optimizer = optimizer_class(groups, lr=0.01, eps=1e-3, **options, **({"max_grad_norm": limit} if ours else {}))
+    optimizer = optimizer_class(
+        groups, lr=0.01, eps=1e-3, **options, **({"max_grad_norm": limit} if ours else {})
+    )
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
     for step in grads:
         for parameter, grad in zip(parameters, step, strict=True):
@@ -25,7 +27,9 @@ def train(optimizer_class, start, grads, limit=None, **options):
 
 
 @each_dtype
-@pytest.mark.parametrize("options", [{}, {"limit": 20.0, "amsgrad": True, "maximize": True}], ids=["plain", "all"])
+@pytest.mark.parametrize(
+    "options", [{}, {"limit": 20.0, "amsgrad": True, "maximize": True}], ids=["plain", "all"]
+)
 def test_follows_pytorch(target, dtype, options):
     shapes = [(7, 5), (), 1001 if target.interpreted else 70001]
     start, *grads = (randn(target, dtype, *shapes) for _ in range(4))
@@ -36,9 +40,14 @@ def test_follows_pytorch(target, dtype, options):
 
 
 def test_permuted_and_complex_parameters():
-    start = [torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last), torch.randn(3, dtype=torch.cfloat)]
+    start = [
+        torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last),
+        torch.randn(3, dtype=torch.cfloat),
+    ]
     grads = [[torch.randn(x.shape, dtype=x.dtype) for x in start] for _ in range(2)]
-    torch.testing.assert_close(train(fastlm.optim.AdamW, start, grads), train(torch.optim.AdamW, start, grads))
+    torch.testing.assert_close(
+        train(fastlm.optim.AdamW, start, grads), train(torch.optim.AdamW, start, grads)
+    )
 
 
 def stepped(optimizer_class, device="cpu", **options):
@@ -86,7 +95,10 @@ def test_copies_keep_the_limit():
 def test_grad_scaler(unscale_first):
     expected, _ = stepped(fastlm.optim.AdamW, eps=1.0, max_grad_norm=2.0)
     parameter = torch.nn.Parameter(torch.ones(5))
-    optimizer, scaler = fastlm.optim.AdamW([parameter], eps=1.0, max_grad_norm=2.0), torch.amp.GradScaler("cpu")
+    optimizer, scaler = (
+        fastlm.optim.AdamW([parameter], eps=1.0, max_grad_norm=2.0),
+        torch.amp.GradScaler("cpu"),
+    )
     for slopes in (torch.full((5,), 1e38), torch.arange(5.0)):  # the first overflows once scaled
         optimizer.zero_grad()
         scaler.scale((parameter * slopes).sum()).backward()

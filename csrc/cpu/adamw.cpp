@@ -16,11 +16,11 @@ FASTLM_INLINE V sqrt(V x) {
 }
 
 template <class R>
-void update(DType dtype, const Addresses& slot, Range elements, double grad_factor, const AdamWSettings& s) {
-  const Span parameter = span_at(slot[kParameter], dtype), grads = span_at(slot[kGrad], dtype);
-  const Span means = span_at(slot[kMean], dtype), squares = span_at(slot[kSquare], dtype);
-  const Span peaks = span_at(slot.size() > kPeak ? slot[kPeak] : 0, dtype);
-  const double count = *reinterpret_cast<float*>(slot[kCount]);
+void update(const Tensors& slot, Range elements, double grad_factor, const AdamWSettings& s) {
+  const Span parameter = slot[kParameter].data, grads = slot[kGrad].data;
+  const Span means = slot[kMean].data, squares = slot[kSquare].data;
+  const Span peaks = slot.size() > kPeak ? slot[kPeak].data : Span();
+  const double count = *slot[kCount].data.as<float>();
   const R factor = grad_factor, decay = 1 - s.lr * s.weight_decay, eps = s.eps;
   const R rate = s.lr / (1 - std::pow(s.beta1, count)), unbias = 1 / std::sqrt(1 - std::pow(s.beta2, count));
   const R beta2 = s.beta2, gain1 = 1 - s.beta1, gain2 = 1 - s.beta2;
@@ -37,12 +37,17 @@ void update(DType dtype, const Addresses& slot, Range elements, double grad_fact
 
 }  // namespace
 
-void adamw_step(int threads, DType dtype, const Sizes& sizes, const std::vector<Addresses>& slots,
-                double grad_factor, const AdamWSettings& settings) {
+void adamw_step(int threads, const std::vector<Tensors>& slots, double grad_factor,
+                const AdamWSettings& settings) {
   if (std::isnan(grad_factor)) return;
-  for (const Addresses& slot : slots) ++*reinterpret_cast<float*>(slot[kCount]);
-  each_piece(threads, sizes, [&](int, size_t tensor, Range elements) {
-    with_real(dtype, [&](auto real) { update<decltype(real)>(dtype, slots[tensor], elements, grad_factor, settings); });
+  Tensors parameters;
+  for (const Tensors& slot : slots) {
+    ++*slot[kCount].data.as<float>();
+    parameters.push_back(slot[kParameter]);
+  }
+  each_piece(threads, parameters, [&](int, size_t tensor, Range elements) {
+    with_real(parameters[tensor].data.dtype,
+              [&](auto real) { update<decltype(real)>(slots[tensor], elements, grad_factor, settings); });
   });
 }
 

@@ -14,7 +14,9 @@ constexpr int64_t kKeyBlock = 256, kScoreStride = kKeyBlock + 16;
 constexpr int64_t kGrain = 1 << 17;
 
 // A causal block computes half a square of hidden scores, so short sequences take thin blocks.
-int64_t query_block(bool causal, int64_t keys) { return kTileRows * (!causal || keys > 512 ? 8 : keys > 128 ? 4 : 2); }
+int64_t query_block(bool causal, int64_t keys) {
+  return kTileRows * (!causal || keys > 512 ? 8 : keys > 128 ? 4 : 2);
+}
 
 int64_t count_heads(const AttentionInputs& in) {
   return (in.offsets ? in.offsets.size[0] - 1 : in.q.size[0]) * in.q.size[1];
@@ -55,11 +57,13 @@ class Head {
   int64_t visible(int64_t query) const {
     if (!in_.causal) return count_;
     const int64_t end = std::max<int64_t>(query + 1 + key_span_.size() - query_span_.size(), 0);
-    return count_ == key_span_.size() ? end : std::lower_bound(positions_, positions_ + count_, end) - positions_;
+    return count_ == key_span_.size() ? end
+                                      : std::lower_bound(positions_, positions_ + count_, end) - positions_;
   }
 
   RowDropout<R> dropout(int64_t query) const {
-    return {in_.dropout, uint64_t((batch_ * in_.q.size[1] + head_) * in_.q.size[2] + query_span_.begin + query)};
+    return {in_.dropout,
+            uint64_t((batch_ * in_.q.size[1] + head_) * in_.q.size[2] + query_span_.begin + query)};
   }
   // Where each real key stands in its sequence.
   const uint32_t* positions() const { return positions_; }
@@ -82,7 +86,8 @@ class Head {
  private:
   Matrix gather(const Matrix& all, Scratch& scratch) const {
     const int64_t first = positions_[0], bytes = all.cols * size_of(all.data.dtype);
-    if (count_ == 0 || positions_[count_ - 1] - first == count_ - 1) return all.take_rows({first, first + count_});
+    if (count_ == 0 || positions_[count_ - 1] - first == count_ - 1)
+      return all.take_rows({first, first + count_});
     char* data = scratch.take<char>(count_ * bytes);
     for (int64_t i = 0; i < count_; ++i) std::memcpy(data + i * bytes, all.row(positions_[i]).data, bytes);
     return {{data, all.data.dtype}, count_, all.cols, all.cols, 1};
@@ -113,7 +118,8 @@ void scale_row(const R* from, R factor, Span to, int64_t size) {
 
 // Turns a row of scores into weights relative to the peak so far. Returns what earlier weights shrink by.
 template <class R>
-R softmax_step(R* scores, int64_t seen, R scale, R& peak, R& total, const RowDropout<R> drop, const uint32_t* positions) {
+R softmax_step(R* scores, int64_t seen, R scale, R& peak, R& total, const RowDropout<R> drop,
+               const uint32_t* positions) {
   Vec<R> highest = splat(peak), sum{};
   each_score_vector<R>(seen, [&highest, scores, scale](Lanes<R> whole, Lanes<R> real) {
     const Vec<R> scaled = real.only(load(scores, whole) * scale, -kInfinity<R>);
@@ -151,15 +157,18 @@ void forward_head(const AttentionInputs& in, int64_t index, int64_t part, int64_
     std::fill_n(sums, rows * stride, 0);
     for (int64_t key = 0; key < reach; key += kKeyBlock) {
       const int64_t width = std::min(kKeyBlock, reach - key);
-      keys.multiply_block(head.q.take_rows({first, first + rows}), 0, {key, key + width}, {scores, kScoreStride});
+      keys.multiply_block(head.q.take_rows({first, first + rows}), 0, {key, key + width},
+                          {scores, kScoreStride});
       for (int64_t r = 0; r < rows; ++r) {
         R* row = scores + r * kScoreStride;
         const int64_t seen = std::clamp<int64_t>(head.visible(first + r) - key, 0, width);
-        const R shrink = softmax_step<R>(row, seen, in.scale, peaks[r], totals[r], head.dropout(first + r), head.positions() + key);
+        const R shrink = softmax_step<R>(row, seen, in.scale, peaks[r], totals[r], head.dropout(first + r),
+                                         head.positions() + key);
         if (shrink != 1) scale_row(sums + r * stride, shrink, Span(sums + r * stride), stride);
         clear_hidden(row, seen, width);
       }
-      values.multiply_block(matrix_of(scores, rows, width, kScoreStride), key, {0, out.cols}, Target<R>::adding(sums, stride));
+      values.multiply_block(matrix_of(scores, rows, width, kScoreStride), key, {0, out.cols},
+                            Target<R>::adding(sums, stride));
     }
     for (int64_t r = 0; r < rows; ++r) {
       scale_row<R>(sums + r * stride, totals[r] == 0 ? 0 : 1 / totals[r], out.row(first + r), out.cols);
@@ -170,7 +179,8 @@ void forward_head(const AttentionInputs& in, int64_t index, int64_t part, int64_
 
 // Turns a row of scores into its weights after dropout, and their gradients into the scores' gradients.
 template <class R>
-void softmax_gradient(R* scores, R* grads, int64_t seen, R scale, R log_sum, R mean_grad, const RowDropout<R> drop, const uint32_t* positions) {
+void softmax_gradient(R* scores, R* grads, int64_t seen, R scale, R log_sum, R mean_grad,
+                      const RowDropout<R> drop, const uint32_t* positions) {
   each_score_vector<R>(seen, [=](Lanes<R> whole, Lanes<R> real) {
     const Vec<R> weights = exp_of_negative(min(load(scores, whole) * scale - log_sum, Vec<R>{}));
     Vec<R> kept = weights, grad = load(grads, whole);
@@ -200,7 +210,8 @@ void backward_head(const AttentionInputs& in, int64_t index, In grad, In grad_q,
 
   for (int64_t first = 0; first < out.rows; first += block) {
     const int64_t rows = std::min(block, out.rows - first), reach = head.visible(first + rows - 1);
-    const Matrix q = head.q.take_rows({first, first + rows}), grad_out = upstream.take_rows({first, first + rows});
+    const Matrix q = head.q.take_rows({first, first + rows}),
+                 grad_out = upstream.take_rows({first, first + rows});
     Scratch block_scratch;
     const Operand<R> queries(q, reach, block_scratch), grad_outs(grad_out, reach, block_scratch);
     std::fill_n(q_sums, rows * k_stride, 0);
@@ -215,13 +226,17 @@ void backward_head(const AttentionInputs& in, int64_t index, In grad, In grad_q,
       for (int64_t r = 0; r < rows; ++r) {
         R *score_row = scores + r * kScoreStride, *grad_row = grads + r * kScoreStride;
         const int64_t seen = std::clamp<int64_t>(head.visible(first + r) - key, 0, width);
-        softmax_gradient<R>(score_row, grad_row, seen, in.scale, head.log_sums[first + r], mean_grads[r], head.dropout(first + r), head.positions() + key);
+        softmax_gradient<R>(score_row, grad_row, seen, in.scale, head.log_sums[first + r], mean_grads[r],
+                            head.dropout(first + r), head.positions() + key);
         clear_hidden(score_row, seen, width);
         clear_hidden(grad_row, seen, width);
       }
-      const Matrix weights = matrix_of(scores, rows, width, kScoreStride), slopes = matrix_of(grads, rows, width, kScoreStride);
-      grad_outs.multiply_block(weights.transposed(), 0, {0, out.cols}, Target<R>::adding(v_sums + key * v_stride, v_stride));
-      queries.multiply_block(slopes.transposed(), 0, {0, q.cols}, Target<R>::adding(k_sums + key * k_stride, k_stride));
+      const Matrix weights = matrix_of(scores, rows, width, kScoreStride),
+                   slopes = matrix_of(grads, rows, width, kScoreStride);
+      grad_outs.multiply_block(weights.transposed(), 0, {0, out.cols},
+                               Target<R>::adding(v_sums + key * v_stride, v_stride));
+      queries.multiply_block(slopes.transposed(), 0, {0, q.cols},
+                             Target<R>::adding(k_sums + key * k_stride, k_stride));
       keys.multiply_block(slopes, key, {0, q.cols}, Target<R>::adding(q_sums, k_stride));
     }
     for (int64_t r = 0; r < rows; ++r) copy<R>(Span(q_sums + r * k_stride), to_q.row(first + r), {0, q.cols});
@@ -236,13 +251,15 @@ void attention_forward(int threads, const AttentionInputs& in) {
   threads = useful_threads(threads, in);
   const int64_t heads = count_heads(in), parts = heads > 0 && heads < 2 * threads ? threads : 1;
   each_task(threads, heads * parts, [&](int64_t task) {
-    with_real(in.q.data.dtype, [&](auto real) { forward_head<decltype(real)>(in, task / parts, task % parts, parts); });
+    with_real(in.q.data.dtype,
+              [&](auto real) { forward_head<decltype(real)>(in, task / parts, task % parts, parts); });
   });
 }
 
-void attention_backward(int threads, const AttentionInputs& in, In grad, In grad_q, In grad_k, In grad_v) {
+void attention_backward(int threads, const AttentionInputs& in, In grad, Out grad_q, Out grad_k, Out grad_v) {
   each_task(useful_threads(threads, in), count_heads(in), [&](int64_t head) {
-    with_real(in.q.data.dtype, [&](auto real) { backward_head<decltype(real)>(in, head, grad, grad_q, grad_k, grad_v); });
+    with_real(in.q.data.dtype,
+              [&](auto real) { backward_head<decltype(real)>(in, head, grad, grad_q, grad_k, grad_v); });
   });
 }
 

@@ -85,7 +85,9 @@ struct Plain {
   template <class V>
   FASTLM_INLINE static void forward(Unit<V, kGates, kKept>& unit, Element<V>) {
     const V x = unit.gates[0] + unit.recurrent[0];
-    unit.h = unit.gates[0] = kActivation == Activation::kTanh ? tanh(x) : kActivation == Activation::kRelu ? max(x, V{}) : sigmoid(x);
+    unit.h = unit.gates[0] = kActivation == Activation::kTanh   ? tanh(x)
+                             : kActivation == Activation::kRelu ? max(x, V{})
+                                                                : sigmoid(x);
   }
 
   template <class V>

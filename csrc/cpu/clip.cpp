@@ -31,32 +31,34 @@ double power_sum(Span x, Range elements, bool squares) {
 template <class R>
 double largest(Span x, Range elements) {
   Index<R> bits{};
-  each_vector<R>(elements, [&bits, x](Lanes<R> at) { bits = max(bits, bit_cast<Index<R>>(abs(load(x, at)))); });
+  each_vector<R>(elements,
+                 [&bits, x](Lanes<R> at) { bits = max(bits, bit_cast<Index<R>>(abs(load(x, at)))); });
   return bit_cast<Vec<R>>(Index<R>{max_lanes(bits)})[0];
 }
 
 }  // namespace
 
-double gradient_norm(int threads, DType dtype, const Sizes& sizes, const Addresses& tensors, double norm_type) {
+double gradient_norm(int threads, const Tensors& tensors, double norm_type) {
   const bool is_max = std::isinf(norm_type);
   const auto combine = [=](double a, double b) { return !is_max ? a + b : b > a || std::isnan(b) ? b : a; };
   std::vector<double> partial(threads);
-  each_piece(threads, sizes, [&](int thread, size_t tensor, Range elements) {
-    const Span x = span_at(tensors[tensor], dtype);
-    const double value = is_max ? with_real(dtype, [&](auto real) { return largest<decltype(real)>(x, elements); })
-                                : power_sum(x, elements, norm_type == 2);
+  each_piece(threads, tensors, [&](int thread, size_t tensor, Range elements) {
+    const Span x = tensors[tensor].data;
+    const double value =
+        is_max ? with_real(x.dtype, [&](auto real) { return largest<decltype(real)>(x, elements); })
+               : power_sum(x, elements, norm_type == 2);
     partial[thread] = combine(partial[thread], value);
   });
   const double total = std::accumulate(partial.begin(), partial.end(), 0.0, combine);
   return norm_type == 2 ? std::sqrt(total) : total;
 }
 
-void scale_gradients(int threads, DType dtype, const Sizes& sizes, const Addresses& tensors, double factor) {
+void scale_gradients(int threads, const Tensors& tensors, double factor) {
   const bool needs_double = factor < std::numeric_limits<float>::min();
-  with_real(needs_double ? DType::kFloat64 : dtype, [&](auto real) {
+  with_real(needs_double ? DType::kFloat64 : tensors[0].data.dtype, [&](auto real) {
     using R = decltype(real);
-    each_piece(threads, sizes, [&](int, size_t tensor, Range elements) {
-      const Span x = span_at(tensors[tensor], dtype);
+    each_piece(threads, tensors, [&](int, size_t tensor, Range elements) {
+      const Span x = tensors[tensor].data;
       const R scale = static_cast<R>(factor);
       each_vector<R>(elements, [=](Lanes<R> at) { store(x, at, load(x, at) * scale); });
     });

@@ -20,7 +20,9 @@ void cross_entropy_rows(int threads, In logits, In labels, In losses, bool gradi
         const int64_t label = *labels.at(row).as<int64_t>();
         const R chosen = values[label];
         Vec<R> highest = splat(-kInfinity<R>);
-        each_vector<R>(vocabulary, [&highest, values](Lanes<R> at) { highest = max(highest, at.only(load(values, at), -kInfinity<R>)); });
+        each_vector<R>(vocabulary, [&highest, values](Lanes<R> at) {
+          highest = max(highest, at.only(load(values, at), -kInfinity<R>));
+        });
         const R peak = max_lanes(highest);
         const R total = sum_over<R>(vocabulary, [=](Lanes<R> at) {
           const Vec<R> weight = exp_of_negative(load(values, at) - peak);

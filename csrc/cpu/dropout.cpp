@@ -5,7 +5,7 @@
 
 namespace fastlm::FASTLM_ISA {
 
-void dropout_forward(int threads, In x, In out, const DropoutTerms& dropout) {
+void dropout_forward(int threads, In x, Out out, const DropoutTerms& dropout) {
   with_real(x.data.dtype, [&](auto real) {
     using R = decltype(real);
     each_row_range(threads, x, [&](Range rows) {

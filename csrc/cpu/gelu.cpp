@@ -19,7 +19,7 @@ FASTLM_INLINE void gelu_gate(V x, bool tanh, V& gate, V& slope) {
 
 }  // namespace
 
-void gelu_forward(int threads, In x, In bias, In out, bool tanh) {
+void gelu_forward(int threads, In x, In bias, Out out, bool tanh) {
   with_real(x.data.dtype, [&](auto real) {
     using R = decltype(real);
     each_row_range(threads, x, [&](Range rows) {
@@ -36,7 +36,7 @@ void gelu_forward(int threads, In x, In bias, In out, bool tanh) {
   });
 }
 
-void gelu_backward(int threads, In grad, In x, In bias, In grad_x, In grad_bias, bool tanh) {
+void gelu_backward(int threads, In grad, In x, In bias, Out grad_x, In grad_bias, bool tanh) {
   with_real(x.data.dtype, [&](auto real) {
     using R = decltype(real);
     sum_over_rows<R>(threads, x, grad_bias.data, x.size[1], [&](int64_t row, R* sums, R*) {

@@ -39,7 +39,7 @@ using Words = Like<uint32_t, float>;
 using Halves = Like<uint16_t, float>;
 
 FASTLM_INLINE Words widen(Halves halves) {
-  Words words;  // GCC makes one instruction of this loop, and three of __builtin_convertvector
+  Words words{};  // GCC makes one instruction of this loop, and three of __builtin_convertvector
   for (int i = 0; i < kLanes<float>; ++i) words[i] = halves[i];
   return words;
 }

@@ -4,8 +4,8 @@
 
 namespace fastlm::FASTLM_ISA {
 
-void layer_norm_forward(int threads, In x, In residual, In weight, In bias, In normed, In summed, double eps,
-                        const DropoutTerms& dropout) {
+void layer_norm_forward(int threads, In x, In residual, In weight, In bias, Out normed, Out summed,
+                        double eps, const DropoutTerms& dropout) {
   const int64_t width = x.size[1];
   with_real(normed.data.dtype, [&](auto real) {
     using R = decltype(real);
@@ -18,7 +18,8 @@ void layer_norm_forward(int threads, In x, In residual, In weight, In bias, In n
         const Span input = x.at(row), skip = residual.at(row), sum = summed.at(row), out = normed.at(row);
         if (skip) {
           const RowDropout<R> drop(dropout, row);
-          each_vector<R>(width, [=](Lanes<R> at) { store(sum, at, drop(load(input, at), at.index) + load(skip, at)); });
+          each_vector<R>(
+              width, [=](Lanes<R> at) { store(sum, at, drop(load(input, at), at.index) + load(skip, at)); });
         }
         // Reading the sum back rounds it as backward will see it.
         const R* values = as_real<R>(skip ? sum : input, width, spare);
@@ -31,8 +32,8 @@ void layer_norm_forward(int threads, In x, In residual, In weight, In bias, In n
   });
 }
 
-void layer_norm_backward(int threads, In grad_normed, In grad_summed, In summed, In weight, In grad_sum,
-                         In grad_x, In grad_affine, double eps, const DropoutTerms& dropout) {
+void layer_norm_backward(int threads, In grad_normed, In grad_summed, In summed, In weight, Out grad_sum,
+                         Out grad_x, In grad_affine, double eps, const DropoutTerms& dropout) {
   const int64_t width = summed.size[1];
   with_real(summed.data.dtype, [&](auto real) {
     using R = decltype(real);

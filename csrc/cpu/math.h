@@ -21,7 +21,8 @@ template <>
 struct ExpConstants<float> {
   static constexpr float kLimit = 88, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
   // (e^r - 1 - r) / r^2 for |r| <= ln 2 / 2: a minimax fit whose relative error in e^r - 1 is 1.3e-8.
-  static constexpr float kSeries[] = {0.49999997f, 0.166665435f, 0.0416672006f, 0.00836652331f, 0.00138825318f};
+  static constexpr float kSeries[] = {0.49999997f, 0.166665435f, 0.0416672006f, 0.00836652331f,
+                                      0.00138825318f};
 };
 template <>
 struct ExpConstants<double> {
@@ -81,7 +82,8 @@ FASTLM_INLINE void normal_distribution(V x, V& cumulative, V& density) {
   density = bell * R(0.39894228040143267794);
   if constexpr (std::is_same_v<R, float>) {
     // The upper tail over the bell, in t = 1 / (1 + 0.28 |x|): a minimax fit, good to 1.4e-8.
-    constexpr float kTail[] = {0.116809742f, 0.0657439281f, 0.273133271f, -0.242046795f, 0.392878096f, -0.106518249f};
+    constexpr float kTail[] = {0.116809742f,  0.0657439281f, 0.273133271f,
+                               -0.242046795f, 0.392878096f,  -0.106518249f};
     const V t = 1 / (1 + 0.28f * abs(x)), tail = bell * t * polynomial(t, kTail);
     cumulative = x < 0 ? tail : 1 - tail;
   } else {

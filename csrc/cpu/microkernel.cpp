@@ -1,24 +1,18 @@
 // The microkernel, and the loop that covers a block of the result with its tiles.
+#include "pairs.h"
 #include "product.h"
-
-#if defined(FASTLM_BF16_PAIRS) && !defined(FASTLM_EMULATE)
-#include <immintrin.h>
-#endif
 
 namespace fastlm::FASTLM_ISA {
 namespace {
 
-template <bool kPaired, class V>
+template <Word kWord, class V>
 FASTLM_INLINE V multiply_add(V sum, V a, V b) {
-  if constexpr (!kPaired) {
-    return sum + a * b;
+  if constexpr (kWord == Word::kInt16Pair) {
+    return V(add_int16_pairs(Ints(sum), Ints(a), Ints(b)));
+  } else if constexpr (kWord == Word::kBFloat16Pair) {
+    return add_bfloat16_pairs(sum, a, b);
   } else {
-#if defined(FASTLM_BF16_PAIRS) && !defined(FASTLM_EMULATE)
-    return _mm512_dpbf16_ps(sum, bit_cast<__m512bh>(a), bit_cast<__m512bh>(b));
-#else
-    const Words x = bit_cast<Words>(a), y = bit_cast<Words>(b);
-    return sum + bit_cast<V>(x & 0xFFFF0000) * bit_cast<V>(y & 0xFFFF0000) + bit_cast<V>(x << 16) * bit_cast<V>(y << 16);
-#endif
+    return sum + a * b;
   }
 }
 
@@ -26,10 +20,11 @@ template <class R>
 struct Tile {
   const R *left, *right;
   int64_t words, row_step, word_step, panel_step;
+  int64_t ahead;  // from `left` to the next tile's
   Target<R> out;
 };
 
-template <class R, bool kPaired, int kRows, int kVectors>
+template <class R, Word kWord, int kRows, int kVectors>
 [[gnu::noinline]] void microkernel(const Tile<R>& tile) {
   const R *left = tile.left, *right = tile.right;
   const int64_t row_step = tile.row_step, word_step = tile.word_step, panel_step = tile.panel_step;
@@ -43,8 +38,7 @@ template <class R, bool kPaired, int kRows, int kVectors>
       if (v * FASTLM_VECTOR_BYTES % 64 == 0) __builtin_prefetch(out.data + r * out.stride + v * kLanes<R>, 1);
     }
   }
-#pragma GCC unroll 2
-  for (int64_t k = tile.words; k > 0; --k, left += word_step, right += kPanel<R>) {
+  const auto step = [&]() __attribute__((always_inline)) {
     Vec<R> columns[kVectors];
     FASTLM_UNROLL
     for (int v = 0; v < kVectors; ++v) {
@@ -54,13 +48,22 @@ template <class R, bool kPaired, int kRows, int kVectors>
     for (int r = 0; r < kRows; ++r) {
       const Vec<R> factor = splat(left[r * row_step]);
       FASTLM_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add<kPaired>(sums[r][v], factor, columns[v]);
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add<kWord>(sums[r][v], factor, columns[v]);
     }
+    left += word_step, right += kPanel<R>;
+  };
+  constexpr int64_t kLineWords = 64 / sizeof(R);
+  for (int64_t words = tile.words; words > 0; words -= kLineWords) {
+    FASTLM_UNROLL
+    for (int r = 0; r < kRows; ++r) __builtin_prefetch(left + tile.ahead + r * row_step, 0, 2);
+#pragma GCC unroll 1
+    for (int64_t k = std::min(words, kLineWords); k > 0; --k) step();
   }
   FASTLM_UNROLL
   for (int r = 0; r < kRows; ++r) {
     FASTLM_UNROLL
     for (int v = 0; v < kVectors; ++v) {
+      if constexpr (kWord == Word::kInt16Pair) sums[r][v] = __builtin_convertvector(Ints(sums[r][v]), Floats);
       if (out.start) sums[r][v] += read<R>(out.start + r * out.start_stride + v * kLanes<R>);
       write<R>(out.data + r * out.stride + v * kLanes<R>, sums[r][v]);
     }
@@ -68,39 +71,40 @@ template <class R, bool kPaired, int kRows, int kVectors>
 }
 
 // The last columns, fewer than a panel. If they end inside a vector they go through a buffer.
-template <class R, bool kPaired, int kRows, int kVectors = kPanelVectors>
+template <class R, Word kWord, int kRows, int kVectors = kPanelVectors>
 void narrow_tile(Tile<R> tile, int64_t cols) {
   if constexpr (kVectors > 1) {
-    if (cols <= (kVectors - 1) * kLanes<R>) return narrow_tile<R, kPaired, kRows, kVectors - 1>(tile, cols);
+    if (cols <= (kVectors - 1) * kLanes<R>) return narrow_tile<R, kWord, kRows, kVectors - 1>(tile, cols);
   }
   constexpr int kWidth = kVectors * kLanes<R>;
-  if (cols == kWidth) return microkernel<R, kPaired, kRows, kVectors>(tile);
+  if (cols == kWidth) return microkernel<R, kWord, kRows, kVectors>(tile);
   alignas(64) R buffer[kRows * kWidth];
   const Target<R> out = std::exchange(tile.out, {buffer, kWidth});
-  microkernel<R, kPaired, kRows, kVectors>(tile);
+  microkernel<R, kWord, kRows, kVectors>(tile);
   for (int r = 0; r < kRows; ++r) {
     for (int64_t c = 0; c < cols; ++c) {
-      out.data[r * out.stride + c] = buffer[r * kWidth + c] + (out.start ? out.start[r * out.start_stride + c] : 0);
+      out.data[r * out.stride + c] =
+          buffer[r * kWidth + c] + (out.start ? out.start[r * out.start_stride + c] : 0);
     }
   }
 }
 
 // A tile of few rows spans several panels, to keep enough independent sums in flight.
-template <class R, bool kPaired, int kRows = kTileRows>
+template <class R, Word kWord, int kRows = kTileRows>
 void row_of_tiles(Tile<R> tile, int64_t rows, int64_t cols) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return row_of_tiles<R, kPaired, kRows - 1>(tile, rows, cols);
+    if (rows < kRows) return row_of_tiles<R, kWord, kRows - 1>(tile, rows, cols);
   }
   const auto sweep = [&](auto panels) {
     for (; cols >= panels * kPanel<R>; cols -= panels * kPanel<R>) {
-      microkernel<R, kPaired, kRows, panels * kPanelVectors>(tile);
+      microkernel<R, kWord, kRows, panels * kPanelVectors>(tile);
       tile.right += panels * tile.panel_step;
       tile.out = tile.out.at(0, panels * kPanel<R>);
     }
   };
   if constexpr (kRows <= 2) sweep(std::integral_constant<int, 4 / kRows>{});
   sweep(std::integral_constant<int, 1>{});
-  if (cols > 0) narrow_tile<R, kPaired, kRows>(tile, cols);
+  if (cols > 0) narrow_tile<R, kWord, kRows>(tile, cols);
 }
 
 }  // namespace
@@ -114,9 +118,14 @@ void multiply_packed(const Tiles<R>& left, const Panels<R>& right, Target<R> out
     // 4 + 4 rows keep the multipliers busier than 6 + 2.
     const bool halve = evenly_spaced && remaining > kTileRows && remaining < 2 * kTileRows - 2;
     const int64_t rows = halve ? ceil_div(remaining, 2) : std::min<int64_t>(remaining, kTileRows);
-    const Tile<R> tile{data, right.data, right.words, left.row_step, left.word_step, right.panel_step, out.at(row, 0)};
-    constexpr bool kMayBePaired = kHasPairs && std::is_same_v<R, float>;
-    right.paired ? row_of_tiles<R, kMayBePaired>(tile, rows, right.cols) : row_of_tiles<R, false>(tile, rows, right.cols);
+    const Tile<R> tile{data,           right.data,       right.words,    left.row_step,
+                       left.word_step, right.panel_step, left.tile_step, out.at(row, 0)};
+    constexpr Word kInts = std::is_same_v<R, float> ? Word::kInt16Pair : Word::kReal;
+    constexpr Word kHalves = kHasPairs && std::is_same_v<R, float> ? Word::kBFloat16Pair : Word::kReal;
+    const auto sweep = !right.paired()       ? row_of_tiles<R, Word::kReal>
+                       : right.word == kInts ? row_of_tiles<R, kInts>
+                                             : row_of_tiles<R, kHalves>;
+    sweep(tile, rows, right.cols);
     row += rows;
     data += halve ? rows * left.row_step : left.tile_step;
   }

@@ -64,7 +64,8 @@ void pack_transposing(const Matrix columns, bool paired, int64_t words, int64_t 
     each_vector<R>(words, [=, depth = columns.cols](Lanes<R> at) {
       Vec<R> block[kLanes<R>];
       FASTLM_UNROLL
-      for (int c = 0; c < kLanes<R>; ++c) block[c] = words_down<R>({sources[c].data, dtype}, depth, paired, at);
+      for (int c = 0; c < kLanes<R>; ++c)
+        block[c] = words_down<R>({sources[c].data, dtype}, depth, paired, at);
       transpose<R>(block);
       FASTLM_UNROLL
       for (int k = 0; k < kLanes<R>; ++k) {
@@ -108,9 +109,21 @@ Panels<R> pack_right(const Matrix& right, Scratch& scratch) {
   } else {
     pack_transposing<R>(right.transposed(), paired, words, panel_step, data);
   }
-  return {data, words, right.cols, panel_step, paired};
+  return {data, words, right.cols, panel_step, paired ? Word::kBFloat16Pair : Word::kReal};
 }
 
+template <class R>
+Tiles<R> as_tiles(const Matrix& left, bool paired, Scratch& scratch) {
+  const bool whole_pairs =
+      is_paired(left.data.dtype) && left.col_stride == 1 &&
+      (left.cols | left.row_stride | reinterpret_cast<uintptr_t>(left.data.data) / 2) % 2 == 0;
+  if (paired ? !whole_pairs : left.data.dtype != kDTypeOf<R>) return pack_left<R>(left, paired, scratch);
+  const int64_t row_step = left.row_stride >> paired;
+  return {left.data.as<R>(), left.rows, kTileRows * row_step, row_step, left.col_stride};
+}
+
+template Tiles<float> as_tiles(const Matrix&, bool, Scratch&);
+template Tiles<double> as_tiles(const Matrix&, bool, Scratch&);
 template Tiles<float> pack_left(const Matrix&, bool, Scratch&);
 template Tiles<double> pack_left(const Matrix&, bool, Scratch&);
 template Panels<float> pack_right(const Matrix&, Scratch&);

@@ -1,8 +1,9 @@
 // Cache blocking around the microkernel: for an operand that is packed once, and for whole threaded products.
 #include "product.h"
 
+#include <stdexcept>
+
 #include "../kernels.h"
-#include "../threads.h"
 
 namespace fastlm::FASTLM_ISA {
 namespace {
@@ -10,12 +11,6 @@ namespace {
 template <class R>
 int64_t block_cols(int64_t words) {
   return std::max<int64_t>(kBlockBytes / (words * sizeof(R)) / kPanel<R>, 1) * kPanel<R>;
-}
-
-template <class R>
-Tiles<R> as_tiles(const Matrix& left, bool paired, Scratch& scratch) {
-  if (paired || left.data.dtype != kDTypeOf<R>) return pack_left<R>(left, paired, scratch);
-  return {left.data.as<R>(), left.rows, kTileRows * left.row_stride, left.row_stride, left.col_stride};
 }
 
 // Both operands are packed a block at a time: `left` for the third-level cache, `right` for the second.
@@ -27,10 +22,12 @@ void multiply_blocks(const Matrix& left, const Matrix& right, Target<R> out) {
     const Matrix slice = left.take_cols(depth);
     const int64_t width = block_cols<R>(ceil_div(depth.size(), 1 + paired));
     const bool copy_pays = left.col_stride != 1 || right.cols > 2 * width;
-    const Tiles<R> tiles = copy_pays ? pack_left<R>(slice, paired, scratch) : as_tiles<R>(slice, paired, scratch);
+    const Tiles<R> tiles =
+        copy_pays ? pack_left<R>(slice, paired, scratch) : as_tiles<R>(slice, paired, scratch);
     each_block({0, right.cols}, width, kPanel<R>, [&](Range cols) {
       Scratch block;
-      multiply_packed(tiles, pack_right<R>(right.take_rows(depth).take_cols(cols), block), out.at(0, cols.begin));
+      multiply_packed(tiles, pack_right<R>(right.take_rows(depth).take_cols(cols), block),
+                      out.at(0, cols.begin));
     });
     out = out.then();
   });
@@ -46,10 +43,13 @@ void multiply_rectangle(const Matrix& a, const Matrix& b, const Matrix& out, Spa
   const auto buffered = [&](int64_t r) { return Span(target.at(r, 0).data); };
   if (bias) target.start = as_real<R>(bias, out.cols, scratch.take<R>(out.cols));
   if (accumulate) target = target.then();
-  for (int64_t r = 0; accumulate && !direct && r < out.rows; ++r) copy<R>(out.row(r), buffered(r), {0, out.cols});
-  repays_packing(b, a.rows) ? multiply_blocks(a, b, target) : multiply_in_place(a, b, target);
+  for (int64_t r = 0; accumulate && !direct && r < out.rows; ++r)
+    copy<R>(out.row(r), buffered(r), {0, out.cols});
+  repays_packing(b, a.rows, a.rows) ? multiply_blocks(a, b, target) : multiply_in_place(a, b, target);
   for (int64_t r = 0; !direct && r < out.rows; ++r) copy<R>(buffered(r), out.row(r), {0, out.cols});
 }
+
+}  // namespace
 
 // Each thread packs its own rows of a and columns of b, so the squarest rectangles copy the least.
 int row_splits(int threads, int64_t rows, int64_t cols) {
@@ -61,11 +61,11 @@ int row_splits(int threads, int64_t rows, int64_t cols) {
   return best;
 }
 
-}  // namespace
-
 template <class R>
-Operand<R>::Operand(const Matrix& right, int64_t left_rows, Scratch& scratch) : right_(right) {
-  if (right.rows > 0 && repays_packing(right, left_rows)) panels_ = pack_right<R>(right, scratch);
+Operand<R>::Operand(const Matrix& right, int64_t left_rows, int64_t rows_a_call, Scratch& scratch)
+    : right_(right) {
+  if (right.rows > 0 && repays_packing(right, left_rows, rows_a_call))
+    panels_ = pack_right<R>(right, scratch);
 }
 
 template <class R>
@@ -74,10 +74,10 @@ void Operand<R>::multiply(const Matrix& left, int64_t first_row, Range cols, Tar
   if (!panels_.data) {
     return multiply_in_place(left, right_.take_rows({first_row, first_row + left.cols}).take_cols(cols), out);
   }
-  const int per_word = 1 + panels_.paired;
+  const int per_word = 1 + panels_.paired();
   each_block({0, left.cols}, 2 * kBlockDepth * per_word, kLanes<R>, [&](Range depth) {
     Scratch scratch;
-    const Tiles<R> tiles = as_tiles<R>(left.take_cols(depth), panels_.paired, scratch);
+    const Tiles<R> tiles = as_tiles<R>(left.take_cols(depth), panels_.paired(), scratch);
     Panels<R> block = panels_;
     block.words = ceil_div(depth.size(), per_word);
     const R* top = panels_.data + (first_row + depth.begin) / per_word * kPanel<R>;
@@ -93,27 +93,30 @@ void Operand<R>::multiply(const Matrix& left, int64_t first_row, Range cols, Tar
 template class Operand<float>;
 template class Operand<double>;
 
-void matmul(int threads, In a, In b, In out, In bias, bool accumulate) {
-  constexpr int64_t kGrain = 1 << 18, kRowLimit = 2048, kColLimit = 4096;
-  const Matrix left = a.matrix(), right = b.matrix(), result = out.matrix();
-  // Reading b costs about as much as multiplying it by four rows.
-  threads = threads_for(threads, (result.rows + 4) * right.rows * right.cols, kGrain);
-  with_real(left.data.dtype, [&](auto real) {
+void multiply(int threads, const Matrix& a, const Matrix& b, const Matrix& out, Span bias, bool accumulate) {
+  constexpr int64_t kRowLimit = 2048, kColLimit = 4096;
+  with_real(a.data.dtype, [&](auto real) {
     using R = decltype(real);
-    parallel(threads, [&](int index, int count) {
-      [[maybe_unused]] FlushDenormals flush;
-      const int splits = row_splits(count, result.rows, result.cols);
-      const Range my_rows = share(result.rows, index % splits, splits, kTileRows);
-      const Range my_cols = share(result.cols, index / splits, count / splits, kPanel<R>);
-      if (my_rows.size() == 0 || my_cols.size() == 0) return;
+    each_rectangle<R>(threads, out, a.cols, [&](Range my_rows, Range my_cols) {
       each_block(my_rows, kRowLimit, kTileRows, [&](Range rows) {
         each_block(my_cols, kColLimit, kPanel<R>, [&](Range cols) {
-          multiply_rectangle<R>(left.take_rows(rows), right.take_cols(cols), result.take_rows(rows).take_cols(cols),
-                                bias.data + cols.begin, accumulate);
+          multiply_rectangle<R>(a.take_rows(rows), b.take_cols(cols), out.take_rows(rows).take_cols(cols),
+                                bias + cols.begin, accumulate);
         });
       });
     });
   });
+}
+
+void matmul(int threads, const Matrix& a, const Matrix& b, Out out, In bias, bool accumulate) {
+  if (a.cols != b.rows || out.axes != 2 || out.size[0] != a.rows || out.size[1] != b.cols) {
+    throw std::invalid_argument("the shapes of a product do not fit together");
+  }
+  multiply(threads, a, b, out.matrix(), bias.data, accumulate);
+}
+
+void linear(int threads, const Matrix& x, const Matrix& weight, In bias, Out out) {
+  matmul(threads, x, weight.transposed(), out, bias, false);
 }
 
 }  // namespace fastlm::FASTLM_ISA

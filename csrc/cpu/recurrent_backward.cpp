@@ -45,7 +45,8 @@ class Backpropagator {
       each_row(&Backpropagator::collect);
       if (w_.hr) {
         me_.meet();
-        projection_.multiply(grads_.projected.matrix(d_).take_rows(tokens), {spare_ + units_.begin, spare_stride_});
+        projection_.multiply(grads_.projected.matrix(d_).take_rows(tokens),
+                             {spare_ + units_.begin, spare_stride_});
       }
       each_row(&Backpropagator::through_cell);
       if (gain_) {
@@ -53,7 +54,8 @@ class Backpropagator {
         each_row(&Backpropagator::through_norm);
       }
       me_.meet();
-      recurrence_.multiply(grads_.product.matrix(d_).take_rows(tokens), {spare_ + outputs_.begin, spare_stride_});
+      recurrence_.multiply(grads_.product.matrix(d_).take_rows(tokens),
+                           {spare_ + outputs_.begin, spare_stride_});
       each_row(&Backpropagator::leave);
     });
   }
@@ -78,17 +80,22 @@ class Backpropagator {
   }
 
   void through_cell(int64_t token, int64_t row) {
-    cell_({layer_.units, static_cast<R>(layer_.walk.cell_clip), layer_.gates.at(d_, token), grads_.gates.at(d_, token), grads_.recurrent.at(d_, token),
-           tape_.kept.at(d_, token).template as<R>(), w_.hr ? spare(row) : grad_h(row), grad_c(row)}, units_);
+    cell_({layer_.units, static_cast<R>(layer_.walk.cell_clip), layer_.gates.at(d_, token),
+           grads_.gates.at(d_, token), grads_.recurrent.at(d_, token),
+           tape_.kept.at(d_, token).template as<R>(), w_.hr ? spare(row) : grad_h(row), grad_c(row)},
+          units_);
   }
 
   void through_norm(int64_t token, int64_t) {
     const Span upstream = grads_.recurrent.at(d_, token), to = grads_.product.at(d_, token);
     const auto grad = [upstream, gain = gain_](Lanes<R> at) { return load(upstream, at) * load(gain, at); };
-    const auto normed = [saved = tape_.normed.at(d_, token).template as<R>()](Lanes<R> at) { return load(saved, at); };
+    const auto normed = [saved = tape_.normed.at(d_, token).template as<R>()](Lanes<R> at) {
+      return load(saved, at);
+    };
     const NormGradient<R> gradient(w_.hh.size[0], *tape_.rstd.at(d_, token).template as<R>(), grad, normed);
     for (int64_t first = 0; first < w_.hh.size[0]; first += layer_.units) {
-      each_vector<R>({first + units_.begin, first + units_.end}, [=](Lanes<R> at) { store(to, at, gradient(grad(at), normed(at))); });
+      each_vector<R>({first + units_.begin, first + units_.end},
+                     [=](Lanes<R> at) { store(to, at, gradient(grad(at), normed(at))); });
     }
   }
 
@@ -100,9 +107,10 @@ class Backpropagator {
       if (layer_.grad_c) std::fill(grad_c(row) + units_.begin, grad_c(row) + units_.end, 0);
       return;
     }
-    each_vector<R>(outputs_, [state, grad = spare(row), mask = layer_.walk.state_mask.at(d_, row)](Lanes<R> at) {
-      store(state, at, load(state, at) + (mask ? load(grad, at) * load(mask, at) : load(grad, at)));
-    });
+    each_vector<R>(
+        outputs_, [state, grad = spare(row), mask = layer_.walk.state_mask.at(d_, row)](Lanes<R> at) {
+          store(state, at, load(state, at) + (mask ? load(grad, at) * load(mask, at) : load(grad, at)));
+        });
   }
 
   const Layer& layer_;
@@ -124,10 +132,12 @@ class Backpropagator {
 
 void recurrent_backward(int threads, const Walk& walk, In gates, In grad_h, In grad_c, In grad_outputs,
                         const Tape& tape, const StepGradients& grads) {
-  const Layer layer{walk, gates, grad_h, grad_c, grad_outputs, tape, grads, (grad_c ? grad_c : grad_h).size[2]};
+  const Layer layer{walk,         gates, grad_h, grad_c,
+                    grad_outputs, tape,  grads,  (grad_c ? grad_c : grad_h).size[2]};
   with_real(grad_h.data.dtype, [&](auto real) {
     using R = decltype(real);
-    each_member<R>(threads, walk, grad_h.size[1], layer.units, [&](const Member& member) { Backpropagator<R>(layer, member).run(); });
+    each_member<R>(threads, walk, grad_h.size[1], layer.units,
+                   [&](const Member& member) { Backpropagator<R>(layer, member).run(); });
   });
 }
 

@@ -32,10 +32,14 @@ class Walker {
         outputs_(member.slice<R>(w_.hh.size[1])),
         cell_(with_cell(layer.walk.kind, [](auto cell) { return &forward_row<R, decltype(cell)>; })) {
     for (int64_t first = 0; first < gate_width_; first += me_.count == 1 ? gate_width_ : layer.units) {
-      const Range cols = me_.count == 1 ? Range{0, gate_width_} : Range{first + units_.begin, first + units_.end};
-      blocks_.emplace_back(cols, Operand<R>(w_.hh.matrix().take_rows(cols).transposed(), me_.tokens, scratch_));
+      const Range cols =
+          me_.count == 1 ? Range{0, gate_width_} : Range{first + units_.begin, first + units_.end};
+      blocks_.emplace_back(cols, Operand<R>(w_.hh.matrix().take_rows(cols).transposed(), me_.tokens,
+                                            me_.rows.size(), scratch_));
     }
-    if (w_.hr) projection_ = Operand<R>(w_.hr.matrix().take_rows(outputs_).transposed(), me_.tokens, scratch_);
+    if (w_.hr)
+      projection_ =
+          Operand<R>(w_.hr.matrix().take_rows(outputs_).transposed(), me_.tokens, me_.rows.size(), scratch_);
     bias_ = as_real<R>(w_.bias_hh.data, gate_width_, scratch_.take<R>(gate_width_));
     if (w_.gain) gain_ = as_real<R>(w_.gain.data, gate_width_, scratch_.take<R>(gate_width_));
     normalised_ = scratch_.take<R>(gate_width_);
@@ -47,13 +51,15 @@ class Walker {
       const Step step = me_.schedule.at(position, me_.reverse);
       const Range rows = me_.active(step);
       if (rows.size() == 0) return;
-      const Matrix previous = tape_.previous ? by_row(tape_.previous, step) : mine(layer_.previous, 2 * d_ + position % 2);
+      const Matrix previous =
+          tape_.previous ? by_row(tape_.previous, step) : mine(layer_.previous, 2 * d_ + position % 2);
       enter(step, rows, previous);
       me_.meet();
       recur(previous.take_rows(rows), rows);
       if (gain_) me_.meet();
       const Matrix hidden = tape_.hidden ? by_row(tape_.hidden, step) : mine(layer_.hidden, d_);
-      for (int64_t row = rows.begin; row < rows.end; ++row) activate(step.first_token + row, row, hidden.row(row));
+      for (int64_t row = rows.begin; row < rows.end; ++row)
+        activate(step.first_token + row, row, hidden.row(row));
       if (w_.hr) project(step, rows, hidden);
       for (int64_t row = rows.begin; row < rows.end; ++row) {
         copy<R>(Span(h(row)), layer_.outputs.at(step.first_token + row, d_), outputs_);
@@ -82,7 +88,9 @@ class Walker {
         if (layer_.c) std::fill(c(row) + units_.begin, c(row) + units_.end, 0);
       }
       const Span mask = layer_.walk.state_mask.at(d_, row), to = previous.row(row);
-      each_vector<R>(outputs_, [=](Lanes<R> at) { store(to, at, mask ? load(state, at) * load(mask, at) : load(state, at)); });
+      each_vector<R>(outputs_, [=](Lanes<R> at) {
+        store(to, at, mask ? load(state, at) * load(mask, at) : load(state, at));
+      });
     }
   }
 
@@ -107,8 +115,10 @@ class Walker {
 
   void activate(int64_t token, int64_t row, Span hidden) {
     const R* recurrent = gain_ ? normalise(token, product(row)) : product(row);
-    cell_({layer_.units, static_cast<R>(layer_.walk.cell_clip), static_cast<bool>(tape_.previous), layer_.gates.at(d_, token), recurrent,
-           tape_.kept.at(d_, token).template as<R>(), w_.hr ? unprojected_ : h(row), c(row)}, units_);
+    cell_({layer_.units, static_cast<R>(layer_.walk.cell_clip), static_cast<bool>(tape_.previous),
+           layer_.gates.at(d_, token), recurrent, tape_.kept.at(d_, token).template as<R>(),
+           w_.hr ? unprojected_ : h(row), c(row)},
+          units_);
     if (w_.hr) copy<R>(Span(unprojected_), hidden, units_);
   }
 
@@ -117,7 +127,8 @@ class Walker {
     projection_.multiply(hidden.take_rows(rows), {h(rows.begin) + outputs_.begin, layer_.h.stride[1]});
     const R clip = static_cast<R>(layer_.walk.proj_clip);
     for (int64_t row = rows.begin; clip < kInfinity<R> && row < rows.end; ++row) {
-      each_vector<R>(outputs_, [clip, state = h(row), saved = tape_.unclipped.at(d_, step.first_token + row)](Lanes<R> at) {
+      each_vector<R>(outputs_, [clip, state = h(row),
+                                saved = tape_.unclipped.at(d_, step.first_token + row)](Lanes<R> at) {
         if (saved) store(saved, at, load(state, at));
         store(state, at, clamp(load(state, at), clip));
       });
@@ -141,20 +152,28 @@ class Walker {
 
 }  // namespace
 
-void recurrent_forward(int threads, const Walk& walk, In gates, In h, In c, In outputs, const Tape& tape) {
+void recurrent_forward(int threads, const Walk& walk, In gates, In h, In c, Out outputs, const Tape& tape) {
   const int64_t rows = h.size[0] * h.size[1], width = h.size[2], units = c ? c.size[2] : width;
   Scratch scratch;
   const auto shared = [&](bool needed, int64_t count, int64_t cols, DType dtype) {
     const int64_t stride = round_up(cols, 32) + 32;  // whole cache lines, and never a power of two
-    return Matrix{{needed ? scratch.take<char>(count * stride * size_of(dtype)) : nullptr, dtype}, count, cols, stride};
+    return Matrix{
+        {needed ? scratch.take<char>(count * stride * size_of(dtype)) : nullptr, dtype}, count, cols, stride};
   };
-  const Layer layer{walk, gates, h, c, outputs, tape, units,
+  const Layer layer{walk,
+                    gates,
+                    h,
+                    c,
+                    outputs,
+                    tape,
+                    units,
                     shared(true, rows, gates.size[2], h.data.dtype),
                     shared(!tape.previous, 2 * rows, width, gates.data.dtype),
                     shared(!tape.previous && walk.weights[0].hr, rows, units, gates.data.dtype)};
   with_real(h.data.dtype, [&](auto real) {
     using R = decltype(real);
-    each_member<R>(threads, walk, h.size[1], units, [&](const Member& member) { Walker<R>(layer, member).run(); });
+    each_member<R>(threads, walk, h.size[1], units,
+                   [&](const Member& member) { Walker<R>(layer, member).run(); });
   });
 }
 

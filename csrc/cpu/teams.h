@@ -86,9 +86,11 @@ void each_member(int threads, const Walk& walk, int64_t batch, int64_t units, Ru
       for (int job = team; job < directions * parts; job += teams) {
         const int direction = job / parts, part = job % parts;
         const Range rows{row_boundary(schedule, part, parts), row_boundary(schedule, part + 1, parts)};
-        const int64_t tokens = tokens_before_row(schedule, rows.end) - tokens_before_row(schedule, rows.begin);
+        const int64_t tokens =
+            tokens_before_row(schedule, rows.end) - tokens_before_row(schedule, rows.begin);
         if (tokens == 0) continue;
-        run(Member{schedule, direction, walk.weights[direction].reverse, rows, tokens, thread % size, size, barriers[team]});
+        run(Member{schedule, direction, walk.weights[direction].reverse, rows, tokens, thread % size, size,
+                   barriers[team]});
       }
     } catch (...) {
       barriers[team].abandon();

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastlm import _C
-from fastlm.native.arrays import array, dropout, output
+from fastlm.native.arguments import dropout
 
 
 def _inputs(
@@ -23,7 +23,7 @@ def _inputs(
     p: float,
     seed: Tensor | None,
 ) -> tuple[Any, ...]:
-    return array(q), array(k), array(v), output(out), array(log_sums), array(key_mask), array(offsets), causal, scale, dropout(p, seed)
+    return q, k, v, out, log_sums, key_mask, offsets, causal, scale, dropout(p, seed)
 
 
 def forward(*inputs: Any) -> None:
@@ -31,4 +31,4 @@ def forward(*inputs: Any) -> None:
 
 
 def backward(grad: Tensor, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, *inputs: Any) -> None:
-    _C.attention_backward(torch.get_num_threads(), _inputs(*inputs), array(grad), *map(output, (grad_q, grad_k, grad_v)))
+    _C.attention_backward(torch.get_num_threads(), _inputs(*inputs), grad, grad_q, grad_k, grad_v)

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from fastlm import _C
-from fastlm.native.arrays import array
 
 
 def rows(logits: Tensor, labels: Tensor, losses: Tensor, gradient: bool) -> None:
     """Overwrites the logits; with `gradient`, by softmax - one_hot."""
-    _C.cross_entropy_rows(torch.get_num_threads(), array(logits), array(labels), array(losses), gradient)
+    _C.cross_entropy_rows(torch.get_num_threads(), logits, labels, losses, gradient)

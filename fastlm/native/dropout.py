@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from fastlm import _C
-from fastlm.native.arrays import array, dropout, output
+from fastlm.native.arguments import dropout
 
 
 def forward(x: Tensor, out: Tensor, p: float, seed: Tensor) -> None:
-    _C.dropout_forward(torch.get_num_threads(), array(x), output(out), dropout(p, seed))
+    _C.dropout_forward(torch.get_num_threads(), x, out, dropout(p, seed))

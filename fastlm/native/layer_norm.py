@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastlm import _C
-from fastlm.native.arrays import array, dropout, output
+from fastlm.native.arguments import dropout
 
 
 def forward(
@@ -18,8 +18,9 @@ def forward(
     p: float,
     seed: Tensor | None,
 ) -> None:
-    inputs = map(array, (x, residual, weight, bias))
-    _C.layer_norm_forward(torch.get_num_threads(), *inputs, output(normed), output(summed), eps, dropout(p, seed))
+    _C.layer_norm_forward(
+        torch.get_num_threads(), x, residual, weight, bias, normed, summed, eps, dropout(p, seed)
+    )
 
 
 def backward(
@@ -34,5 +35,5 @@ def backward(
     p: float,
     seed: Tensor | None,
 ) -> None:
-    inputs, outputs = map(array, (grad_normed, grad_summed, summed, weight)), map(output, (grad_sum, grad_x, grad_affine))
-    _C.layer_norm_backward(torch.get_num_threads(), *inputs, *outputs, eps, dropout(p, seed))
+    tensors = (grad_normed, grad_summed, summed, weight, grad_sum, grad_x, grad_affine)
+    _C.layer_norm_backward(torch.get_num_threads(), *tensors, eps, dropout(p, seed))

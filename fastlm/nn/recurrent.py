@@ -1,4 +1,7 @@
-"""LSTM, GRU and RNN. They subclass torch.nn's, which supply parameters, initialisation and pickling."""
+"""LSTM, GRU and RNN. torch.nn's base class supplies parameters, initialisation and pickling.
+
+They do not subclass torch.nn.LSTM, GRU and RNN themselves, because torch.compile refuses those.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -14,12 +17,17 @@ from fastlm.ops.checks import check_float, check_like, check_probability
 from fastlm.ops.dropout import dropout
 from fastlm.ops.layer_norm import layer_norm
 from fastlm.ops.linear import linear
+from fastlm.ops.plain_layer import plain_state, try_plain_layer
 from fastlm.ops.recurrent import State, recurrent
 from fastlm.ops.schedule import Schedule
 from fastlm.spec import NORM_EPS, Cell, Weights, wide
 
 Lengths = Tensor | Sequence[int]
 _OPTIONS = ("cell_clip", "proj_clip", "norm", "recurrent_dropout", "residual", "recompute")
+
+
+def _joined(states: list[State]) -> State:
+    return states[0] if len(states) == 1 else tuple(torch.cat(parts) for parts in zip(*states, strict=True))
 
 
 class _Recurrent(nn.RNNBase):
@@ -41,6 +49,8 @@ class _Recurrent(nn.RNNBase):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
+        if self.proj_size and self.mode != "LSTM":
+            raise ValueError("only an LSTM takes a proj_size")
         check_probability("recurrent_dropout", recurrent_dropout)
         if norm not in (None, "layer", "batch"):
             raise ValueError(f"norm must be None, 'layer' or 'batch', not {norm!r}")
@@ -118,7 +128,8 @@ class _Recurrent(nn.RNNBase):
         if self.training and self.recurrent_dropout:
             shape = (len(weights), schedule.batch, self.proj_size or self.hidden_size)
             state_mask = dropout(inputs.new_ones(shape, dtype=wide(inputs.dtype)), self.recurrent_dropout)
-        run = functools.partial(self._run, suffixes, weights, state_mask)
+        gains = [getattr(self, "gain_ih" + suffix) for suffix in suffixes if self.norm == "layer"]
+        run = functools.partial(self._run, suffixes, weights, gains, state_mask)
         if self.recompute and torch.is_grad_enabled():
             return run_recomputed(run, inputs, state, schedule, list(reverse[: len(weights)]), reset)
         return run(slice(None), inputs, state, schedule, list(reverse[: len(weights)]), reset)
@@ -127,6 +138,7 @@ class _Recurrent(nn.RNNBase):
         self,
         suffixes: list[str],
         weights: list[Weights],
+        gains: list[Tensor],
         state_mask: Tensor | None,
         directions: slice,
         inputs: Tensor,
@@ -138,14 +150,10 @@ class _Recurrent(nn.RNNBase):
         suffixes, weights = suffixes[directions], weights[directions]
         state_mask = None if state_mask is None else state_mask[directions]
         if self.norm == "layer":
+            sources = inputs.unbind(1) if len(weights) > 1 else [inputs.squeeze(1)]
             parts = [
-                layer_norm(linear(x, w.ih), getattr(self, "gain_ih" + suffix), w.bias_ih, NORM_EPS)  # type: ignore[arg-type]
-                for x, w, suffix in zip(
-                    inputs.unbind(1) if len(weights) > 1 else [inputs.squeeze(1)],
-                    weights,
-                    suffixes,
-                    strict=True,
-                )
+                layer_norm(linear(x, w.ih), gain, w.bias_ih, NORM_EPS)  # type: ignore[arg-type]
+                for x, w, gain in zip(sources, weights, gains[directions], strict=True)
             ]
             inputs = torch.stack(parts, dim=1) if len(parts) > 1 else parts[0].unsqueeze(1)
             weights = [Weights(None, w.hh, None, w.bias_hh, w.hr, w.gain) for w in weights]
@@ -173,7 +181,7 @@ class _Recurrent(nn.RNNBase):
             outputs = outputs.flatten(1)
             x = outputs + x if self.residual and outputs.shape == x.shape else outputs
             finals.append(final)
-        return x, finals[0] if layers == 1 else tuple(torch.cat(parts) for parts in zip(*finals, strict=True))
+        return x, _joined(finals)
 
     def _checked_state(self, hx: Any, batch: tuple[int, ...]) -> State:
         lstm = self.mode == "LSTM"
@@ -188,6 +196,35 @@ class _Recurrent(nn.RNNBase):
                 raise ValueError(f"the state's {name} must have shape {shape}, not {tuple(x.shape)}")
         return state
 
+    def _try_plain(self, x: Tensor, hx: Any) -> tuple[Any, Any] | None:
+        """`forward` by the shortcut for layers without options, or None where that does not apply."""
+        if (
+            self.bidirectional
+            or self.proj_size
+            or self.norm
+            or self.cell_clip
+            or self.residual
+            or self.recompute
+        ):
+            return None
+        if self.training and (self.dropout or self.recurrent_dropout):
+            return None
+        kind, layers, batch_first = self._kind, self.num_layers, self.batch_first
+        x = x.transpose(0, 1) if batch_first else x
+        if not (state := plain_state(hx, kind == "lstm", (layers, x.shape[1], self.hidden_size))):
+            return None
+        x, finals = x.contiguous(), []
+        for layer, names in enumerate(self._all_weights):
+            h, c = state if layers == 1 else [None if part is None else part[layer, None] for part in state]
+            weights = [getattr(self, name) for name in names]
+            results = try_plain_layer(kind, x, h, c, weights if self.bias else [*weights, None, None])
+            if results is None:
+                return None
+            x = results[0]
+            finals.append(results[1:] if kind == "lstm" else results[1:2])
+        final = _joined(finals)
+        return x.transpose(0, 1) if batch_first else x, final if kind == "lstm" else final[0]
+
     def forward(
         self,
         input: Tensor | PackedSequence,
@@ -200,6 +237,9 @@ class _Recurrent(nn.RNNBase):
         `lengths` gives each row's real steps; the rest of its output is zero. `reset` is bool, laid out like
         the input less its last axis, and marks steps before which the state is cut.
         """
+        dense = lengths is None and reset is None and isinstance(input, Tensor) and input.dim() == 3
+        if dense and not torch.compiler.is_compiling() and (results := self._try_plain(input, hx)):  # type: ignore[arg-type]
+            return results
         packed = input if isinstance(input, PackedSequence) else None
         x = input.data if isinstance(input, PackedSequence) else input
         check_float("input", x, None if packed is None else 2)
@@ -235,13 +275,13 @@ class _Recurrent(nn.RNNBase):
         return output, state if self.mode == "LSTM" else state[0]
 
 
-class LSTM(_Recurrent, nn.LSTM):  # type: ignore[misc]
+class LSTM(_Recurrent):
     """torch.nn.LSTM, plus the keywords cell_clip, proj_clip, norm, recurrent_dropout, residual, recompute."""
 
     def __init__(
         self, *args: Any, cell_clip: float | None = None, proj_clip: float | None = None, **kwargs: Any
     ) -> None:
-        super().__init__(*args, **kwargs)
+        super().__init__("LSTM", *args, **kwargs)
         for name, limit in (("cell_clip", cell_clip), ("proj_clip", proj_clip)):
             if limit is not None and not limit > 0:
                 raise ValueError(f"{name} must be positive or None, not {limit}")
@@ -250,12 +290,15 @@ class LSTM(_Recurrent, nn.LSTM):  # type: ignore[misc]
             raise ValueError("proj_clip needs a proj_size")
 
 
-class GRU(_Recurrent, nn.GRU):  # type: ignore[misc]
+class GRU(_Recurrent):
     """torch.nn.GRU, plus the keywords norm, recurrent_dropout, residual and recompute."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__("GRU", *args, **kwargs)
 
-class RNN(_Recurrent, nn.RNN):  # type: ignore[misc]
-    """torch.nn.RNN, plus nonlinearity="sigmoid" and the keywords norm, recurrent_dropout, residual, recompute."""
+
+class RNN(_Recurrent):
+    """torch.nn.RNN, plus nonlinearity="sigmoid" and the keywords that GRU adds."""
 
     def __init__(
         self,
@@ -268,9 +311,8 @@ class RNN(_Recurrent, nn.RNN):  # type: ignore[misc]
     ) -> None:
         if nonlinearity not in ("tanh", "relu", "sigmoid"):
             raise ValueError(f"nonlinearity must be 'tanh', 'relu' or 'sigmoid', not {nonlinearity!r}")
-        super().__init__(
-            input_size, hidden_size, num_layers, "relu" if nonlinearity == "relu" else "tanh", *args, **kwargs
-        )
+        mode = "RNN_RELU" if nonlinearity == "relu" else "RNN_TANH"
+        super().__init__(mode, input_size, hidden_size, num_layers, *args, **kwargs)
         self.nonlinearity = nonlinearity
 
     @property

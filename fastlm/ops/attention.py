@@ -14,6 +14,7 @@ from fastlm.ops.dropout import draw_seed
 from fastlm.ops.primitive import (
     autocast_dtype,
     cast,
+    constant,
     differentiable_gradients,
     distinct,
     needs_grad,
@@ -184,7 +185,8 @@ def _attend(
         backend = fall_back(f"the Triton attention kernels take head sizes up to {_TRITON_MAX_HEAD}")
     seed = draw_seed(dropout, first.device) if dropout else None
     extras = (None if key_mask is None else key_mask.contiguous(), offsets, seed)
-    settings = (max_length, bool(causal), first.shape[-1] ** -0.5 if scale is None else scale, dropout)
+    scale = first.shape[-1] ** -0.5 if scale is None else scale
+    settings = (max_length, bool(causal), constant(scale), constant(dropout))
     if backend == "reference":
         return _reference(inputs, *extras, *settings)
     if needs_grad(*inputs):

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -58,13 +59,28 @@ def _values(grad: Any, summed: bool) -> Tensor:
     return grad.permute(memory_order(grad))
 
 
+def _all_alike(grads: list[Tensor]) -> bool:
+    """The usual case, found without a Python loop: plain, contiguous, and of one device and dtype."""
+    return (
+        set(map(type, grads)) == {Tensor}
+        and set(map(attrgetter("layout"), grads)) == {torch.strided}
+        and len(set(map(attrgetter("dtype"), grads))) == 1
+        and (all(map(attrgetter("is_cpu"), grads)) or len(set(map(attrgetter("device"), grads))) == 1)
+        and all(map(Tensor.is_contiguous, grads))
+    )
+
+
 class Gradients:
     """Distinct gradients, in groups that one launch can take: same device, dtype and sharding."""
 
     def __init__(self, grads: Iterable[Tensor]) -> None:
         self._groups: dict[tuple[Any, ...], list[Tensor]] = {}
         self._irregular: list[Tensor] = []
-        for grad in {id(grad): grad for grad in grads}.values():
+        grads = list({id(grad): grad for grad in grads}.values())
+        if not torch.compiler.is_compiling() and _all_alike(grads):
+            self._groups[grads[0].device, grads[0].dtype, True, None] = grads
+            return
+        for grad in grads:
             if type(grad) is Tensor and grad.layout is torch.strided and grad.is_contiguous():
                 self._groups.setdefault((grad.device, grad.dtype, True, None), []).append(grad)
             else:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastlm.ops.backends import choose, launchers
 from fastlm.ops.checks import check_float, check_probability
-from fastlm.ops.primitive import as_rows, primitive
+from fastlm.ops.primitive import as_rows, constant, primitive
 from fastlm.reference import dropout as reference
 
 
@@ -50,4 +50,8 @@ def dropout(x: Tensor, p: float) -> Tensor:
         return x
     check_float("input", x)
     backend = choose(x)
-    return reference.dropout(x, p, seed) if backend == "reference" else _Dropout.apply(backend, x, p, seed)
+    return (
+        reference.dropout(x, p, seed)
+        if backend == "reference"
+        else _Dropout.apply(backend, x, constant(p), seed)
+    )

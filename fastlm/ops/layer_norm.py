@@ -11,6 +11,7 @@ from fastlm.ops.dropout import draw_seed
 from fastlm.ops.primitive import (
     as_rows,
     autocast_dtype,
+    constant,
     differentiable_gradients,
     needs_grad,
     primitive,
@@ -145,7 +146,7 @@ def _normalise(
     weight = None if weight is None else unit_stride(weight)
     bias = None if bias is None else unit_stride(bias)
     run = _LayerNorm.apply if needs_grad(x, residual, weight, bias) else _layer_norm_forward
-    return run(backend, x, residual, weight, bias, eps, p, seed)
+    return run(backend, x, residual, weight, bias, constant(eps), constant(p), seed)
 
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:

@@ -1,5 +1,6 @@
 """Matrix products. `matmul` is the one place that chooses between PyTorch's libraries and our microkernel."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from fastlm.ops.backends import SHAPES_ONLY, choose, launchers
 from fastlm.ops.checks import check_float, check_like
-from fastlm.ops.primitive import autocast_dtype, cast, needs_grad, primitive
+from fastlm.ops.primitive import as_rows, autocast_dtype, cast, needs_grad, primitive
 
 
 def matmul(
@@ -33,11 +34,12 @@ def matmul_like(backend: str, a: Tensor, b: Tensor, like: Tensor) -> Tensor:
 
 @primitive
 def _linear_forward(backend: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.dim() == 2:
-        return matmul(backend, x, weight.t(), x.new_empty(x.shape[0], weight.shape[0]), bias)
-    out = x.new_empty(*x.shape[:-1], weight.shape[0])
-    matmul(backend, _matrix(x), weight.t(), _matrix(out), bias)
-    return out
+    if x.dim() != 2:
+        out = x.new_empty(*x.shape[:-1], weight.shape[0])
+        matmul(backend, _matrix(x), weight.t(), _matrix(out), bias)
+        return out
+    ours = launchers(backend, "matmul").try_linear(x, weight, bias)
+    return F.linear(x, weight, bias) if ours is None else ours
 
 
 @primitive
@@ -60,7 +62,8 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         rows = _matrix(grad)
-        grad_x = linear(grad, weight.t()) if needs_x else None
+        run = F.linear if torch.is_grad_enabled() else functools.partial(_linear_forward, "cpu")
+        grad_x = run(grad, weight.t(), None) if needs_x else None
         grad_weight = None
         if needs_weight and torch.is_grad_enabled():
             grad_weight = rows.t() @ _matrix(x)
@@ -81,3 +84,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if needs_grad(x, weight, bias):
         return _Linear.apply(x, weight, bias)
     return _linear_forward("cpu", x, weight, bias)
+
+
+def int8_linear(x: Tensor, levels: Tensor, row_scales: Tensor, column_scales: Tensor, bias: Tensor) -> Tensor:
+    """`linear` for inference, with the weight levels * row_scales[:, None] * column_scales."""
+    check_float("input", x)
+    outputs, features = levels.shape[0], x.shape[-1]
+    check_like("levels", levels, (outputs, features), x, (torch.int8,))
+    check_like("row_scales", row_scales, (outputs,), x)
+    check_like("column_scales", column_scales, (features,), x)
+    check_like("bias", bias, (outputs,), x)
+    if x.dtype != torch.float32 or needs_grad(x) or torch.compiler.is_compiling() or choose(x) != "cpu":
+        return torch.addcmul(bias, F.linear(x * column_scales, levels.to(x.dtype)), row_scales)
+    rows = as_rows(x)
+    out = x.new_empty(rows.shape[0], outputs)
+    launchers("cpu", "matmul").int8_linear(rows, levels, row_scales, column_scales, bias, out)
+    return out if x.dim() == 2 else out.view(*x.shape[:-1], outputs)

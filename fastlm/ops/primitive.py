@@ -88,3 +88,12 @@ def distinct(tensors: Sequence[Tensor | None]) -> Sequence[Any]:
     if torch.compiler.is_compiling():
         return [x if x is None else x.view_as(x) for x in tensors]
     return tensors
+
+
+def constant(value: Any) -> Any:
+    """A setting for an autograd.Function: torch.compile fails on a symbolic float first read inside one."""
+    if torch.compiler.is_compiling() and isinstance(value, float):
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        return guard_scalar(value)
+    return value

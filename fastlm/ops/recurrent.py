@@ -8,7 +8,14 @@ from torch import Tensor
 from fastlm.ops.backends import choose, fall_back
 from fastlm.ops.bptt import flatten_weights, recurrent_backward, recurrent_forward, unflatten_weights
 from fastlm.ops.checks import check_float, check_like
-from fastlm.ops.primitive import autocast_dtype, cast, differentiable_gradients, distinct, needs_grad
+from fastlm.ops.primitive import (
+    autocast_dtype,
+    cast,
+    constant,
+    differentiable_gradients,
+    distinct,
+    needs_grad,
+)
 from fastlm.ops.schedule import Schedule
 from fastlm.reference import recurrent as reference
 from fastlm.spec import CELL_KINDS, Cell, Weights, wide
@@ -161,7 +168,7 @@ def recurrent(
     flat = flatten_weights(weights)
     tensors = (inputs, h, c, *flat)
     extras = (schedule.batch_sizes, reset, state_mask)
-    settings = (schedule.steps, schedule.batch, reverse, *cell)
+    settings = (schedule.steps, schedule.batch, reverse, *map(constant, cell))
     backend = choose(*tensors)
     if normalisers is not None and backend != "reference":
         backend = fall_back("there are no fused kernels for batch normalisation through time")

@@ -10,6 +10,7 @@ from fastlm.spec import wide
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     centred = x.to(wide(x.dtype))
     centred = centred - centred.mean(-1, keepdim=True)
+    centred = centred - centred.mean(-1, keepdim=True)  # what rounding the mean left behind
     normed = centred * torch.rsqrt(centred.square().mean(-1, keepdim=True) + eps)
     if weight is not None:
         normed = normed * weight

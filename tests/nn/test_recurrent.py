@@ -53,7 +53,9 @@ def test_accuracy(target, dtype, kind):
     units, steps, batch = (19, 3, 3) if target.interpreted else (147, 7, 9)
     options = {**options, "proj_size": units // 2} if kind == "projected" else options
     ours, peer = (getattr(package, name)(21, units, **options) for package in (fastlm.nn, torch.nn))
-    assert_accurate(as_function(ours), moved(inputs_for(ours, steps, batch), target, dtype), as_function(peer))
+    assert_accurate(
+        as_function(ours), moved(inputs_for(ours, steps, batch), target, dtype), as_function(peer)
+    )
 
 
 def test_random_arguments_match_pytorch(target):
@@ -61,28 +63,44 @@ def test_random_arguments_match_pytorch(target):
     @given(
         kind=st.sampled_from(list(KINDS)),
         shape=st.tuples(st.integers(1, 5), st.integers(1, 8), st.integers(1, 9), st.integers(3, 40)),
-        arguments=st.fixed_dictionaries({"num_layers": st.integers(1, 2)} | dict.fromkeys(["bias", "batch_first", "bidirectional"], st.booleans())),
+        arguments=st.fixed_dictionaries(
+            {"num_layers": st.integers(1, 2)}
+            | dict.fromkeys(["bias", "batch_first", "bidirectional"], st.booleans())
+        ),
         form=st.sampled_from(["dense", "packed", "lengths", "unbatched"]),
         with_state=st.booleans(),
     )
     def check(kind, shape, arguments, form, with_state):
         (name, options), (steps, batch, features, units) = KINDS[kind], shape
-        ours, peer = (getattr(package, name)(features, units, **arguments, **options) for package in (fastlm.nn, torch.nn))
+        ours, peer = (
+            getattr(package, name)(features, units, **arguments, **options)
+            for package in (fastlm.nn, torch.nn)
+        )
         assert list(ours.state_dict()) == list(peer.state_dict())
         inputs, lengths = inputs_for(ours, steps, batch, with_state), torch.randint(1, steps + 1, (batch,))
         if form == "unbatched":
             states = len(inputs) - len(list(ours.parameters()))
-            inputs[:states] = [inputs[0].select(1 - ours.batch_first, 0), *(x[:, 0] for x in inputs[1:states])]
+            inputs[:states] = [
+                inputs[0].select(1 - ours.batch_first, 0),
+                *(x[:, 0] for x in inputs[1:states]),
+            ]
 
         def packed(run, x, state):
-            output, state = run(pack_padded_sequence(x, lengths, ours.batch_first, enforce_sorted=False), state)
+            output, state = run(
+                pack_padded_sequence(x, lengths, ours.batch_first, enforce_sorted=False), state
+            )
             return pad_packed_sequence(output, ours.batch_first, total_length=steps)[0], state
 
         if form == "lengths":
             functions = as_function(ours, lengths=lengths), as_function(peer, packed)
         else:
-            functions = [as_function(layer, packed) if form == "packed" else as_function(layer) for layer in (ours, peer)]
-        torch.testing.assert_close(*(results_of(f, moved(inputs, target)) for f in functions), rtol=1e-4, atol=1e-5)
+            functions = [
+                as_function(layer, packed) if form == "packed" else as_function(layer)
+                for layer in (ours, peer)
+            ]
+        torch.testing.assert_close(
+            *(results_of(f, moved(inputs, target)) for f in functions), rtol=1e-4, atol=1e-5
+        )
 
     check()
 
@@ -95,7 +113,11 @@ def test_random_extras_match_the_reference(target):
         kind=st.sampled_from([*KINDS, "projected", "sigmoid"]),
         shape=st.tuples(st.integers(1, 5), st.sampled_from([1, 2, 7, 20]), st.sampled_from(sizes)),
         arguments=st.fixed_dictionaries(
-            {"num_layers": st.integers(1, 2), "norm": st.sampled_from([None, "layer"]), "recurrent_dropout": st.sampled_from([0.0, 0.3])}
+            {
+                "num_layers": st.integers(1, 2),
+                "norm": st.sampled_from([None, "layer"]),
+                "recurrent_dropout": st.sampled_from([0.0, 0.3]),
+            }
             | dict.fromkeys(["bias", "bidirectional", "residual", "recompute"], st.booleans())
         ),
         flags=st.tuples(*[st.booleans()] * 3),
@@ -108,13 +130,19 @@ def test_random_extras_match_the_reference(target):
             options = {"proj_size": width, "proj_clip": 0.1 if clip else None}
         if name == "LSTM" and clip:
             options = {**options, "cell_clip": 0.6}
-        layer = getattr(fastlm.nn, name)(width * (1 + arguments["bidirectional"]), units, **arguments, **options)
+        layer = getattr(fastlm.nn, name)(
+            width * (1 + arguments["bidirectional"]), units, **arguments, **options
+        )
         function = as_function(
             layer,
             lengths=torch.randint(steps + 1, (batch,)).tolist() if ragged else None,
             reset=torch.rand(steps, batch, device=target.device) < 0.3 if resets else None,
         )
-        inputs = moved(inputs_for(layer, steps, batch), target, torch.float32 if target.name == "triton" else torch.float64)
+        inputs = moved(
+            inputs_for(layer, steps, batch),
+            target,
+            torch.float32 if target.name == "triton" else torch.float64,
+        )
         found = results_of(function, inputs)
         with torch.no_grad():
             torch.manual_seed(1)
@@ -132,8 +160,12 @@ def test_random_extras_match_the_reference(target):
 @each_dtype
 @pytest.mark.parametrize("kind", ["projected", "gru"])
 def test_accuracy_with_every_extra(target, dtype, kind):
-    name, options = ("GRU", {}) if kind == "gru" else ("LSTM", {"proj_size": 17, "cell_clip": 9, "proj_clip": 9})
-    layer = getattr(fastlm.nn, name)(12, 35, bidirectional=True, norm="layer", recurrent_dropout=0.2, **options)
+    name, options = (
+        ("GRU", {}) if kind == "gru" else ("LSTM", {"proj_size": 17, "cell_clip": 9, "proj_clip": 9})
+    )
+    layer = getattr(fastlm.nn, name)(
+        12, 35, bidirectional=True, norm="layer", recurrent_dropout=0.2, **options
+    )
     function = as_function(layer, lengths=[2, 0, 3, 3])
     assert_accurate(function, moved(inputs_for(layer, 3, 4), target, dtype))
 
@@ -255,7 +287,9 @@ def test_compiles_whole_once_for_all_lengths(ragged):
         lengths = torch.tensor([steps - 3, steps - 1]) if ragged else None
         x = torch.randn(2, steps, 3)
         with torch._dynamo.config.patch(error_on_recompile=True):
-            found, expected = (results_of(lambda x, f=f, n=lengths: f(x, lengths=n), [x]) for f in (compiled, layer))
+            found, expected = (
+                results_of(lambda x, f=f, n=lengths: f(x, lengths=n), [x]) for f in (compiled, layer)
+            )
         torch.testing.assert_close(found, expected)
 
 

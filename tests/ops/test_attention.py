@@ -36,7 +36,9 @@ def test_head_sizes(target, dim):
 def test_random_options(target):
     @settings(max_examples=6 if target.interpreted else 40)
     @given(
-        lengths=st.tuples(*[st.sampled_from([0, 1, 2, 5, 17, 33, 64, 90 if target.interpreted else 270])] * 2),
+        lengths=st.tuples(
+            *[st.sampled_from([0, 1, 2, 5, 17, 33, 64, 90 if target.interpreted else 270])] * 2
+        ),
         dims=st.tuples(st.integers(2, 40), st.integers(1, 40)),
         causal=st.booleans(),
         real_share=st.sampled_from([None, 0.1, 0.7]),
@@ -65,9 +67,12 @@ def test_packed_equals_each_sequence_alone(target, causal):
 
     inputs = randn(target, torch.float32, *[(43, 2, 12)] * 3)
     torch.testing.assert_close(
-        results_of(lambda *x: fastlm.packed_attention(*x, offsets, causal=causal), inputs), results_of(alone, inputs)
+        results_of(lambda *x: fastlm.packed_attention(*x, offsets, causal=causal), inputs),
+        results_of(alone, inputs),
     )
-    assert_accurate(lambda qkv: packed_self_attention(qkv, offsets, causal=causal, dropout=0.2), [torch.stack(inputs, 1)])
+    assert_accurate(
+        lambda qkv: packed_self_attention(qkv, offsets, causal=causal, dropout=0.2), [torch.stack(inputs, 1)]
+    )
 
 
 def test_query_that_sees_no_key(target):
@@ -82,7 +87,9 @@ def test_hidden_nan_has_no_effect(target):
     mask = torch.tensor([[True, False, True, True, False, True, False]], device=target.device)
     q, k, v = randn(target, torch.float32, *[(1, 2, 7, 8)] * 3)
     spoiled = [x.masked_fill(~mask[:, None, :, None], torch.nan) for x in (k, v)]
-    clean, dirty = (results_of(lambda *x: fastlm.attention(*x, key_mask=mask), [q, *kv]) for kv in ((k, v), spoiled))
+    clean, dirty = (
+        results_of(lambda *x: fastlm.attention(*x, key_mask=mask), [q, *kv]) for kv in ((k, v), spoiled)
+    )
     torch.testing.assert_close(dirty, clean, rtol=0, atol=0)
 
 
@@ -94,7 +101,9 @@ def test_visible_nan_is_not_swallowed(target):
 
 def test_one_causal_query_sees_every_key(target):
     q, k, v = randn(target, torch.float32, (1, 1, 1, 8), (1, 1, 3, 8), (1, 1, 3, 8))
-    torch.testing.assert_close(fastlm.attention(q, k, v, causal=True), F.scaled_dot_product_attention(q, k, v))
+    torch.testing.assert_close(
+        fastlm.attention(q, k, v, causal=True), F.scaled_dot_product_attention(q, k, v)
+    )
 
 
 def test_more_heads_than_a_grid_axis_holds(target):
@@ -124,11 +133,23 @@ P = torch.zeros(4, 2, 8)
         (lambda: fastlm.attention(X, X.half(), X), TypeError, "k must be torch.float32"),
         (lambda: fastlm.attention(X.long(), X, X), TypeError, "q must be a dense"),
         (lambda: fastlm.attention(X, X.to("meta"), X), ValueError, "k must be on cpu"),
-        (lambda: fastlm.attention(X, X, X, key_mask=torch.ones(2, 4)), TypeError, "key_mask must be torch.bool"),
+        (
+            lambda: fastlm.attention(X, X, X, key_mask=torch.ones(2, 4)),
+            TypeError,
+            "key_mask must be torch.bool",
+        ),
         (lambda: fastlm.attention(X, X, X, dropout=1.5), ValueError, "between 0 and 1"),
         (lambda: fastlm.packed_attention(P, P, P, torch.tensor([0, 5])), ValueError, "offsets must rise"),
-        (lambda: fastlm.packed_attention(P, P, P, torch.tensor([0, 3, 2, 4])), ValueError, "offsets must rise"),
-        (lambda: fastlm.packed_attention(P, P, P, torch.tensor([0, 4]), max_length=3), ValueError, "max_length"),
+        (
+            lambda: fastlm.packed_attention(P, P, P, torch.tensor([0, 3, 2, 4])),
+            ValueError,
+            "offsets must rise",
+        ),
+        (
+            lambda: fastlm.packed_attention(P, P, P, torch.tensor([0, 4]), max_length=3),
+            ValueError,
+            "max_length",
+        ),
     ],
 )
 def test_bad_arguments(call, error, words):

@@ -8,7 +8,9 @@ from tests.accuracy import assert_within_rule, each_dtype, randn
 
 
 def holding(*grads):
-    parameters = [torch.nn.Parameter(torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)) for grad in grads]
+    parameters = [
+        torch.nn.Parameter(torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)) for grad in grads
+    ]
     for parameter, grad in zip(parameters, grads, strict=True):
         parameter.grad = grad
     return parameters
@@ -32,7 +34,10 @@ def test_accuracy(target, dtype, norm_type):
         assert_within_rule(grad, scaled, scaled.to(dtype))
 
 
-@pytest.mark.parametrize(("dtype", "count", "value"), [(torch.float16, 4, 60000.0), (torch.float32, 100, 1e20), (torch.float32, 100, 1e-25)])
+@pytest.mark.parametrize(
+    ("dtype", "count", "value"),
+    [(torch.float16, 4, 60000.0), (torch.float32, 100, 1e20), (torch.float32, 100, 1e-25)],
+)
 def test_no_overflow_or_underflow(target, dtype, count, value):
     grad = torch.full((count,), value, dtype=dtype, device=target.device)
     norm = fastlm.clip_grad_norm_(holding(grad), 1.0)
@@ -50,7 +55,13 @@ def test_norm_of_an_embedding_table():
 @pytest.mark.parametrize("norm_type", [2.0, 3.5])
 def test_mixed_gradients_have_one_norm(backend, norm_type):
     repeated = torch.sparse_coo_tensor([[1, 1, 3]], torch.randn(3, 2), (5, 2), check_invariants=True)
-    grads = [torch.randn(4), torch.randn(3).half(), repeated, torch.randn(3, 4).t(), torch.randn(2, dtype=torch.cfloat)]
+    grads = [
+        torch.randn(4),
+        torch.randn(3).half(),
+        repeated,
+        torch.randn(3, 4).t(),
+        torch.randn(2, dtype=torch.cfloat),
+    ]
     grads = [grad.to(backend) for grad in grads] + [torch.randn(9, device=backend)[::2]]
     expected = exact_norm(grads, norm_type)
     parameters = [*holding(*grads), torch.nn.Parameter(torch.ones(2))]

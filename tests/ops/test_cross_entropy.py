@@ -35,7 +35,10 @@ def test_every_label_ignored(target):
 
 
 def test_tail_of_the_last_tile_adds_nothing(target):
-    hidden, weight = torch.ones(2, 1, device=target.device), torch.full((50257, 1), -20.0, device=target.device)
+    hidden, weight = (
+        torch.ones(2, 1, device=target.device),
+        torch.full((50257, 1), -20.0, device=target.device),
+    )
     loss = fastlm.linear_cross_entropy(hidden, weight, torch.tensor([0, 50256]))
     assert loss.item() == pytest.approx(math.log(50257), abs=2e-6)
 
@@ -43,7 +46,9 @@ def test_tail_of_the_last_tile_adds_nothing(target):
 def test_unlabelled_rows_are_never_read(target):
     hidden, weight = randn(target, torch.float32, (3, 8), (11, 8))
     hidden[1] = torch.nan
-    for result in results_of(lambda *x: fastlm.linear_cross_entropy(*x, torch.tensor([1, -100, 2])), [hidden, weight]):
+    for result in results_of(
+        lambda *x: fastlm.linear_cross_entropy(*x, torch.tensor([1, -100, 2])), [hidden, weight]
+    ):
         assert result.isfinite().all()
 
 
@@ -51,7 +56,13 @@ def test_summed_micro_batches_weigh_every_token_the_same(target):
     labels = torch.tensor([[3, -100, -100], [1, 2, 5]])
 
     def accumulated(hidden, weight):
-        return sum(fastlm.linear_cross_entropy(x, weight, y, reduction="sum") for x, y in zip(hidden, labels, strict=True)) / 4
+        return (
+            sum(
+                fastlm.linear_cross_entropy(x, weight, y, reduction="sum")
+                for x, y in zip(hidden, labels, strict=True)
+            )
+            / 4
+        )
 
     inputs = randn(target, torch.float32, (2, 3, 8), (11, 8))
     whole = results_of(lambda *x: fastlm.linear_cross_entropy(*x, labels), inputs)

@@ -62,7 +62,9 @@ def test_strided_and_repeated_backward(backend, op):
     out = function(*inputs)
     strided = torch.randn(*out.shape, 2, device=backend)[..., 0]
     for upstream in (strided, torch.ones((), device=backend).expand(out.shape)):
-        first, second = (torch.autograd.grad(out, inputs, x, retain_graph=True) for x in (upstream, upstream.contiguous()))
+        first, second = (
+            torch.autograd.grad(out, inputs, x, retain_graph=True) for x in (upstream, upstream.contiguous())
+        )
         torch.testing.assert_close(first, second, rtol=0, atol=1e-6)
 
 
@@ -79,7 +81,9 @@ def test_first_and_second_derivatives(op):
     assert torch.autograd.gradcheck(seeded(function), inputs, fast_mode=True)
     assert torch.autograd.gradgradcheck(seeded(function), inputs, fast_mode=True)
     total = function(*inputs).sum()
-    fused, with_graph = (torch.autograd.grad(total, inputs, retain_graph=True, create_graph=x) for x in (False, True))
+    fused, with_graph = (
+        torch.autograd.grad(total, inputs, retain_graph=True, create_graph=x) for x in (False, True)
+    )
     torch.testing.assert_close(with_graph, fused)
 
 
@@ -108,10 +112,12 @@ class Recorder(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def test_compiles_whole(op):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiles_whole(op, dynamic):
+    torch.compiler.reset()
     function, make = op
     inputs = make()
-    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     torch.testing.assert_close(results_of(compiled, inputs), results_of(function, inputs))
 
 

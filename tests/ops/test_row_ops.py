@@ -58,7 +58,7 @@ def test_dropout_mask_looks_random():
     kept = (dropout(torch.ones(2000, 1000), 0.1) > 0).double()
     assert kept.mean().item() == pytest.approx(0.9, abs=1e-3)
     centred = (kept - 0.9) / 0.3
-    other = ((dropout(torch.ones(2000, 1000), 0.1) > 0) .double() - 0.9) / 0.3
+    other = ((dropout(torch.ones(2000, 1000), 0.1) > 0).double() - 0.9) / 0.3
     for neighbour in (centred.roll(1, 0), centred.roll(1, 1), centred.roll(2, 1), other):
         assert abs((centred * neighbour).mean()) < 3e-3
     for axis in (0, 1):
@@ -78,13 +78,17 @@ def test_every_16_bit_value_survives_and_rounds_like_pytorch(target, dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize(("rows", "depth", "cols"), [(1, 300, 70), (4, 9, 5), (11, 257, 129), (50, 801, 403), (0, 3, 2), (3, 0, 2)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "cols"), [(1, 300, 70), (4, 9, 5), (11, 257, 129), (50, 801, 403), (0, 3, 2), (3, 0, 2)]
+)
 def test_linear(target, dtype, rows, depth, cols):
     if target.name in ("reference", "triton"):
         pytest.skip("this is PyTorch's own product")
     x, weight, bias = randn(target, dtype, (rows, depth), (cols, depth), cols)
     assert_accurate(linear, [x, weight, bias])
-    assert_accurate(lambda x, weight: linear(x.t(), weight.t()), [x.t().contiguous(), weight.t().contiguous()])
+    assert_accurate(
+        lambda x, weight: linear(x.t(), weight.t()), [x.t().contiguous(), weight.t().contiguous()]
+    )
 
 
 def test_linear_beyond_one_block():

@@ -23,7 +23,9 @@ def _rank(rank, rendezvous):
         sharded[-1].grad = distribute_tensor(parameter.grad.clone(), mesh, [placement])
     sharded[-1].grad = DTensor.from_local(whole[-1].grad * (0.25 + rank / 2), mesh, [Partial()])
 
-    torch.testing.assert_close(fastlm.clip_grad_norm_(sharded, 2.0), torch.nn.utils.clip_grad_norm_(whole, 2.0))
+    torch.testing.assert_close(
+        fastlm.clip_grad_norm_(sharded, 2.0), torch.nn.utils.clip_grad_norm_(whole, 2.0)
+    )
     torch.testing.assert_close([x.grad.full_tensor() for x in sharded], [x.grad for x in whole])
     for parameters in (whole, sharded):
         fastlm.optim.AdamW(parameters, eps=1.0, lr=0.5, max_grad_norm=1.0).step()
