@@ -39,18 +39,30 @@ class Embedding(NamedTuple):
 
 
 class _Encoder(torch.nn.Module):
-    """With the plain additive mask, which both runtimes' attention fusions recognise."""
+    """transformers' BERT, with attention in the form that each runtime's fusion recognises."""
 
-    def __init__(self, folder: Path, attention: str) -> None:
+    def __init__(self, folder: Path, sdpa: bool) -> None:
         super().__init__()
-        self.bert = transformers.AutoModel.from_pretrained(folder, attn_implementation=attention)
+        self.bert, self.sdpa = transformers.AutoModel.from_pretrained(folder), sdpa
         self.eval()
 
     def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
         tables, bias = self.bert.embeddings, (1.0 - mask.unsqueeze(1).unsqueeze(2).float()) * -10000.0
         x = tables.word_embeddings(ids) + tables.token_type_embeddings.weight[0]
         x = tables.LayerNorm(x + tables.position_embeddings.weight[: ids.shape[1]])
-        return self.bert.encoder(x, attention_mask=bias)[0]
+        for layer in self.bert.encoder.layer:
+            x = layer.attention.output(self._attend(layer.attention.self, x, bias), x)
+            x = layer.output(layer.intermediate(x), x)
+        return x
+
+    def _attend(self, layer: Any, x: Tensor, bias: Tensor) -> Tensor:
+        sizes = (*x.shape[:2], layer.num_attention_heads, layer.attention_head_size)
+        q, k, v = (part(x).view(sizes).permute(0, 2, 1, 3) for part in (layer.query, layer.key, layer.value))
+        if self.sdpa:
+            out = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias)
+        else:
+            out = (q @ k.transpose(-1, -2) / sizes[3] ** 0.5 + bias).softmax(-1) @ v
+        return out.permute(0, 2, 1, 3).reshape(*sizes[:2], layer.all_head_size)
 
 
 def _example() -> tuple[Tensor, Tensor]:
@@ -110,7 +122,7 @@ def _export_onnx(job: Embedding, path: Path) -> None:
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_by_fusion
 
-    model, axes = _Encoder(job.folder, "eager"), {name: {0: "batch", 1: "length"} for name in _INPUTS}
+    model, axes = _Encoder(job.folder, sdpa=False), {name: {0: "batch", 1: "length"} for name in _INPUTS}
     torch.onnx.export(
         model, _example(), path, input_names=_INPUTS, dynamic_axes=axes, opset_version=17, dynamo=False
     )
@@ -161,7 +173,7 @@ def _convert_to_openvino(job: Embedding) -> Any:
     import openvino as ov
 
     inputs = [(name, [-1, -1], ov.Type.i64) for name in _INPUTS]
-    model = ov.convert_model(_Encoder(job.folder, "sdpa"), example_input=_example(), input=inputs)
+    model = ov.convert_model(_Encoder(job.folder, sdpa=True), example_input=_example(), input=inputs)
     if job.dtype != "int8":
         return model
     import nncf

@@ -200,7 +200,7 @@ def _eager_elmo(model: fastlm.ELMo, texts: Sequence[str], size: int) -> Tensor:
 def test_elmo_embedding(bench: Bench, shape: Sentences) -> None:
     small = {"hidden_size": 8, "projection_size": 4, "filters": ((1, 4), (2, 4))}
     model = (fastlm.ELMo(**small) if shape.model == "tiny" else fastlm.ELMo(shape.model)).to(DEVICE).eval()
-    lm, texts = LanguageModel(model, None), _sentences(shape.model, shape.sentences)
+    lm, texts = LanguageModel(model), _sentences(shape.model, shape.sentences)
     sizes = (32, 64) if len(texts) > 128 else (len(texts),)
     peer = _fastest([functools.partial(_eager_elmo, model, texts, size) for size in sizes])
     bench.time("ELMo Original embedding", {OURS: lambda: lm.embed(texts), "eager": peer}, {"eager": 3})

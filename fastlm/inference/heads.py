@@ -103,10 +103,8 @@ def answer(
             n, tokens, column = places[index]
             logit, first, last, score = _best_span(logits[:, column : column + tokens.stop - tokens.start])
             spans[n].append((logit, tokens.start + first, tokens.start + last, score))
-    return [
-        _in_words(*parts, *max(found)[1:])
-        for *parts, found in zip(split_words(contexts), encodings, spans, strict=True)
-    ]
+    texts = zip(split_words(contexts), encodings, spans, strict=True)
+    return [_in_words(words, encoding, *max(found)[1:]) for words, encoding, found in texts]
 
 
 def _best_span(logits: Tensor) -> tuple[float, int, int, float]:
@@ -118,7 +116,8 @@ def _best_span(logits: Tensor) -> tuple[float, int, int, float]:
 
 
 def _in_words(context: Words, encoding: Encoding, first: int, last: int, score: float) -> Answer:
-    (start, _), (_, end) = encoding.token_to_chars(first), encoding.token_to_chars(last)
+    offsets = encoding.offsets
+    start, end = offsets[first][0], offsets[last][1]
     if touched := [span for span in context.spans if span[0] < end and span[1] > start]:
         start, end = touched[0][0], touched[-1][1]
     return Answer(context.text[start:end], start, end, score)

@@ -18,6 +18,7 @@ from fastlm.inference.pooling import Pooling
 from fastlm.inference.results import Candidate, Correction
 from fastlm.inference.rows import Frame
 from fastlm.inference.sampling import Sampling
+from fastlm.inference.tokenizer_files import word_splitter
 from fastlm.inference.words import split_words
 from fastlm.models.bert import BERT
 from fastlm.models.elmo import ELMo
@@ -30,11 +31,11 @@ Kind = TypeVar("Kind", GPT, BERT)
 class LanguageModel:
     """What `fastlm.load` returns. Results keep the input's order; one string gives one result, not a list.
 
-    `model` is the `torch.nn.Module`, and `tokenizer` a `tokenizers.Tokenizer` (None for a published ELMo).
+    `model` is the `torch.nn.Module`, and `tokenizer` a `tokenizers.Tokenizer`. An ELMo needs none.
     """
 
-    def __init__(self, model: ELMo | GPT | BERT, tokenizer: Tokenizer | None) -> None:
-        self.model, self.tokenizer = model, tokenizer
+    def __init__(self, model: ELMo | GPT | BERT, tokenizer: Tokenizer | None = None) -> None:
+        self.model, self.tokenizer = model, tokenizer or word_splitter()
 
     @torch.no_grad()
     def embed(self, texts: str | Iterable[str]) -> Tensor:
@@ -137,7 +138,7 @@ class LanguageModel:
     def perplexity(self, text: str, window: int | None = None, stride: int | None = None) -> float:
         """A GPT reads windows of `window` tokens, `stride` apart. Both default to the model's limit."""
         check_text(text)
-        if not (isinstance(self.model, ELMo) and self.model.softmax and self.tokenizer):
+        if not isinstance(self.model, ELMo):
             return gpt_perplexity(self._predictor(GPT, "perplexity"), self.tokenizer, text, window, stride)
         if window is not None or stride is not None:
             raise ValueError("ELMo carries its state through the whole text, so it takes no window or stride")

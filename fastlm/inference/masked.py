@@ -33,7 +33,7 @@ def fill(model: BERT, tokenizer: Tokenizer, text: str, top_k: int) -> list[list[
     if top_k < 1:
         raise ValueError(f"top_k must be at least 1, not {top_k}")
     mask, limit = mask_id(model, tokenizer), model.config.max_length
-    ids = tokenizer.encode(text.replace("[MASK]", tokenizer.id_to_token(mask))).ids
+    ids = tokenizer.encode(text.replace("[MASK]", str(tokenizer.id_to_token(mask)))).ids
     if not (columns := [column for column, token in enumerate(ids) if token == mask]):
         raise ValueError("the text has no [MASK] to fill")
     if len(ids) > limit:

@@ -60,13 +60,15 @@ def _surprise(model: GPT, hidden: torch.Tensor, tokens: Sequence[int]) -> torch.
 
 def elmo_perplexity(model: ELMo, tokenizer: Tokenizer, text: str) -> float:
     """Over both directions, reading the text as one stream of marked sentences, as training does."""
+    if model.config.vocab_size != tokenizer.get_vocab_size():
+        raise ValueError("this ELMo has no trained head for perplexity: a softmax over a saved vocabulary")
     sentences = split_words([sentence for document in documents(text) for sentence in document])
     words = [word for found in sentences for word in (BEGIN_SENTENCE, *found.strings(), END_SENTENCE)]
     if not words:
         raise ValueError("perplexity needs a text of at least one word")
     numbers = tokenizer.get_vocab()
     unknown = numbers[tokenizer.model.unk_token]
-    total, state = 0.0, None
+    total, state = torch.zeros((), dtype=torch.float64, device=model.device), None
     streams = words, words[::-1]
     for start in range(0, len(words) - 1, _ELMO_STEPS):
         both = [stream[start : start + _ELMO_STEPS + 1] for stream in streams]

@@ -39,7 +39,12 @@ _FLAGS = (
     "weightedmean_tokens",
     "lasttoken",
 )
-_ACTIVATIONS = {"Identity": torch.nn.Identity(), "Tanh": torch.tanh, "ReLU": F.relu, "GELU": F.gelu}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "Identity": torch.nn.Identity(),
+    "Tanh": torch.tanh,
+    "ReLU": F.relu,
+    "GELU": F.gelu,
+}
 
 
 class Pooling:

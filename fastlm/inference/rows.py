@@ -22,7 +22,7 @@ class Frame:
     def __init__(self, tokenizer: Tokenizer, texts: int = 1) -> None:
         slot = tokenizer.encode("", add_special_tokens=False)
         slot.pad(1, pad_id=_PLACEHOLDER)
-        framed = tokenizer.post_process(*[slot] * texts)
+        framed = tokenizer.post_process(slot, slot if texts == 2 else None)
         self.ids, self.types = framed.ids, framed.type_ids
         self.slots = [column for column, token in enumerate(self.ids) if token == _PLACEHOLDER]
         self.specials = len(self.ids) - texts
