@@ -1,5 +1,6 @@
 """`fastlm train` and `fastlm demo`."""
 
+import sys
 import tempfile
 from enum import Enum
 from pathlib import Path
@@ -92,5 +93,6 @@ def _show(kind: Kind, report: "Report") -> None:
         print(f"  next-sentence accuracy {before[name]:.1%} -> {after[name]:.1%} (chance is 50%)")
     if report.skipped_steps:
         print(f"  {report.skipped_steps:,} steps were skipped because their gradients were not finite")
+    encoding = sys.stdout.encoding or "utf-8"  # a terminal may lack the text's letters
     for line in sample(kind.value, report.folder, report.held_out):
-        print(f"  {line}", flush=True)
+        print(f"  {line}".encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -1,6 +1,7 @@
 """Training text, which is streamed each time that it is needed and never held whole."""
 
 import hashlib
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,9 +18,9 @@ class Source:
     """Texts less their held-out ends, which are about a tenth of each, and less in a large corpus."""
 
     def __init__(self, readers: Sequence[Reader]) -> None:
-        digest, self._readers, self._lengths = hashlib.sha256(), readers, [0] * len(readers)
-        self._bytes = 0
-        for index, read in enumerate(readers):
+        self._readers = [partial(_composed, read) for read in readers]
+        digest, self._lengths, self._bytes = hashlib.sha256(), [0] * len(readers), 0
+        for index, read in enumerate(self._readers):
             for block in read():
                 digest.update(encoded := block.encode())
                 self._lengths[index] += len(block)
@@ -46,7 +47,7 @@ class Source:
         """For each text, the pieces of what is not held out."""
         for read, length in zip(self._readers, self._lengths, strict=True):
             if length:
-                yield pieces(_between(read(), 0, length))
+                yield _between(read(), 0, length)
 
     def sample(self, size: int) -> list[str]:
         """Kept pieces of about `size` bytes in all, evenly spread; all of them if there are no more."""
@@ -76,6 +77,11 @@ class Source:
             owed -= len(end)
             self._lengths[index] -= len(end)
             yield end
+
+
+def _composed(read: Reader) -> Iterator[str]:
+    """Pieces in which an accent and its letter are one character, however they were saved."""
+    return (unicodedata.normalize("NFC", piece) for piece in pieces(read()))
 
 
 def _blocks(text: str) -> Iterator[str]:

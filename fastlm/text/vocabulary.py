@@ -33,6 +33,7 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
 def train_byte_pairs(texts: Sequence[str], size: int) -> Tokenizer:
     """GPT's byte-level BPE, which can spell any text."""
     tokenizer = Tokenizer(models.BPE())
+    tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
@@ -68,6 +69,7 @@ def characters(alphabet: Sequence[str], for_bert: bool = False) -> Tokenizer:
     specials = BERT_SPECIALS if for_bert else (END_OF_TEXT, UNKNOWN)
     ids = {token: number for number, token in enumerate([*specials, *alphabet])}
     tokenizer = Tokenizer(models.BPE(ids, [], unk_token=UNKNOWN))
+    tokenizer.normalizer = normalizers.NFC()
     tokenizer.add_special_tokens(list(specials))
     tokenizer.decoder = decoders.Fuse()
     if for_bert:
@@ -88,6 +90,7 @@ def train_words(texts: Sequence[str], size: int | None, markers: Sequence[str] =
 def _splitting_words(model: models.Model) -> Tokenizer:
     """A tokenizer whose words end at spaces and punctuation, with each Chinese character a word."""
     tokenizer = Tokenizer(model)
-    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=False, strip_accents=False)
+    cleaning = normalizers.BertNormalizer(lowercase=False, strip_accents=False)
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), cleaning])
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     return tokenizer

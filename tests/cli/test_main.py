@@ -1,3 +1,4 @@
+import io
 import re
 import subprocess
 import sys
@@ -43,6 +44,14 @@ def test_train_reads_several_files_in_the_given_encoding(tmp_path, monkeypatch, 
     )
     assert capsys.readouterr().out.endswith("saved in m\n")
     assert all(token in (tmp_path / "m/tokenizer.json").read_text("utf-8") for token in ("玉", "assert"))
+
+
+def test_a_sample_is_escaped_for_a_terminal_that_lacks_its_letters(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    (tmp_path / "a.txt").write_text("气和玉烛，睿化著鸿明。\n" * 200, "utf-8")
+    assert main(["train", "elmo", "a.txt", "--out", "m", "--steps", "1"]) == 0
+    assert b"puts '\\u" in sys.stdout.buffer.getvalue()
 
 
 @pytest.mark.parametrize(

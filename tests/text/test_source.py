@@ -32,10 +32,12 @@ def test_a_sample_is_bounded_and_spread_over_the_text():
 
 
 def test_the_fingerprint_is_of_the_text_however_it_was_saved(tmp_path):
-    (tmp_path / "a").write_bytes(b"\xef\xbb\xbfone\r\ntwo")
+    (tmp_path / "a").write_bytes("\ufeffone\r\ncafe\u0301".encode())
     fingerprint = Source.of_files([tmp_path / "a"], "utf-8").fingerprint
     assert (
-        Source.of_texts(["one\ntwo"]).fingerprint == fingerprint != Source.of_texts(["one\ntoo"]).fingerprint
+        Source.of_texts(["one\ncafé"]).fingerprint
+        == fingerprint
+        != Source.of_texts(["one\ncafe"]).fingerprint
     )
 
 
