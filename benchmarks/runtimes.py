@@ -132,6 +132,7 @@ def _export_onnx(job: Embedding, path: Path) -> None:
     )
     assert fused.get_fused_operator_statistics()["Attention"], "ONNX Runtime did not fuse the attention"
     fused.topological_sort()
+    fused.model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     if job.dtype == "int8":
         extra = {"DefaultTensorType": onnx.TensorProto.FLOAT}
         quantize_dynamic(fused.model, path, ["MatMul", "Attention"], per_channel=True, extra_options=extra)

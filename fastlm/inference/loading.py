@@ -7,6 +7,7 @@ import torch
 
 from fastlm.inference.finetuned import with_task
 from fastlm.inference.language_model import LanguageModel
+from fastlm.inference.quantising import quantise
 from fastlm.inference.tokenizer_files import read_tokenizer
 from fastlm.models import checkpoint
 from fastlm.models.base import Transformer
@@ -46,20 +47,8 @@ def load(
         if tokenizer is None:
             raise FileNotFoundError(f"{name} has no tokenizer that fastlm reads, such as tokenizer.json")
         if precision == "int8":
-            quantise(model)
+            quantise(model, tokenizer)
     return with_task(LanguageModel(model, tokenizer))
-
-
-def quantise(model: Transformer) -> None:
-    """Puts int8 weights in the blocks and the output layer, one layer at a time."""
-    from fastlm.nn.int8 import Int8Linear
-
-    for block in model.blocks:
-        for name in ("qkv", "attention_out", "up", "down"):
-            layer = getattr(block, name)
-            setattr(block, name, Int8Linear(layer.weight, layer.bias))
-    if model.config.lm_head:
-        model.add_module("output", Int8Linear((model.output or model.tokens).weight))
 
 
 def _model_class(folder: Path) -> type[ELMo] | type[GPT] | type[BERT]:
