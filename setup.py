@@ -28,11 +28,8 @@ def instruction_sets() -> dict[str, str]:
     sets = {"baseline": "-DFASTLM_VECTOR_BYTES=16"}
     if platform.machine() == "x86_64":
         avx2 = "-mavx2 -mfma -mtune=haswell"
-        avx512 = (
-            avx2
-            if EMULATE
-            else f"{avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mtune=skylake-avx512 -mprefer-vector-width=512"
-        )
+        wide = "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mtune=skylake-avx512 -mprefer-vector-width=512"
+        avx512 = avx2 if EMULATE else f"{avx2} {wide}"
         sets["avx2"] = f"{avx2} -DFASTLM_VECTOR_BYTES=32"
         sets["avx512"] = f"{avx512} -DFASTLM_VECTOR_BYTES=64"
         sets["avx512_bf16"] = f"{sets['avx512']} -DFASTLM_BF16_PAIRS" + (
@@ -42,7 +39,8 @@ def instruction_sets() -> dict[str, str]:
 
 
 def common_flags() -> str:
-    flags = "-std=c++17 -O2 -ftree-vectorize -fPIC -fvisibility=hidden -fno-math-errno -ffp-contract=fast -Wall -Wno-psabi"
+    flags = "-std=c++17 -O2 -ftree-vectorize -fPIC -fvisibility=hidden"
+    flags += " -fno-math-errno -ffp-contract=fast -Wall -Wno-psabi"
     program = b"#include <omp.h>\nint main() { return !omp_get_max_threads(); }"
     probe = [*shlex.split(COMPILER), "-fopenmp", "-x", "c++", "-", "-o", os.devnull]
     if subprocess.run(probe, input=program, capture_output=True).returncode == 0:

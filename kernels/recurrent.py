@@ -6,17 +6,14 @@ import torch
 from torch import Tensor
 
 from fastlm.kernels import recurrent_backward, recurrent_forward, recurrent_persistent, recurrent_stepped
-from fastlm.kernels.launch import ceil_div, chip_of
+from fastlm.kernels.launch import ceil_div, chip_of, dot_precision
 from fastlm.kernels.recurrent_settings import TILE_COLUMNS, TILE_ROWS, Phase
 from fastlm.kernels.recurrent_tiles import Layer, Shape
 from fastlm.spec import CELL_KINDS, StepGradients, Tape, Walk
 
 
 def _precision(x: Tensor) -> str:
-    """TF32 where torch.nn's recurrent layers may use it."""
-    setting = torch.backends.cudnn.rnn.fp32_precision  # type: ignore[attr-defined]
-    allowed = x.dtype == torch.float32 and setting == "tf32"
-    return "tf32" if allowed and chip_of(x).capability >= 80 and not torch.version.hip else "ieee"
+    return dot_precision(x.dtype) if chip_of(x).capability >= 80 and not torch.version.hip else "ieee"
 
 
 def _shape(walk: Walk, backward: bool, taped: bool) -> Shape:

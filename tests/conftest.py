@@ -10,6 +10,7 @@ from fastlm import native
 from tests.accuracy import Target
 
 HAS_GPU = torch.cuda.is_available()
+torch.backends.cudnn.allow_tf32 = False  # PyTorch's float32 layers are a yardstick
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 

@@ -31,7 +31,7 @@ def forward(kind: str, tensors: Sequence[Any], record: bool) -> tuple[tuple[Any,
     outputs = x.new_empty(*steps, batch, units) if steps else None
     tape: tuple[Any, ...] = _NO_TAPE
     if record:
-        states, (gates, kept, _) = (outputs if steps else last_h).numel(), CELL_KINDS[kind]
+        states, (gates, kept, _) = x.shape[:-1].numel() * units, CELL_KINDS[kind]
         broad = x.new_empty(kept * states, dtype=wide(x.dtype)) if kept else None
         tape = x.new_empty(gates * states), x.new_empty(states), broad
     _C.plain_layer_forward(torch.get_num_threads(), (kind, *tensors), outputs, last_h, last_c, tape)

@@ -15,8 +15,8 @@ class LSTMCell(nn.LSTMCell):
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         parameters = (self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
         check_float("input", input)
-        if input.dim() == 2 and (state := plain_state(hx, True, (input.shape[0], self.hidden_size))):
-            results = try_plain_layer("lstm", input.contiguous(), *state, parameters)
+        if input.dim() == 2 and (plain := plain_state(hx, True, (input.shape[0], self.hidden_size))):
+            results = try_plain_layer("lstm", input.contiguous(), *plain, parameters)
             if results is not None:
                 return results[1], results[2]
         if input.dim() > 2:

@@ -245,7 +245,8 @@ class _Recurrent(nn.RNNBase):
         check_float("input", x, None if packed is None else 2)
         if x.dim() not in (2, 3) or x.shape[-1] != self.input_size:
             raise ValueError(
-                f"the input must have 2 or 3 axes, the last of size {self.input_size}, not shape {tuple(x.shape)}"
+                f"the input must have 2 or 3 axes, the last of size {self.input_size}, "
+                f"not shape {tuple(x.shape)}"
             )
         reset = reset.data if isinstance(reset, PackedSequence) else reset
         check_like("reset", reset, x.shape[:-1], x, (torch.bool,))

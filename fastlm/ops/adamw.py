@@ -36,7 +36,8 @@ def _is_flat(slot: Slot) -> bool:
     for x in (grad, *moments):
         if x.shape != shape or x.device != device:
             raise ValueError(
-                f"a parameter is {tuple(shape)} on {device}, but its gradient or optimizer state is {tuple(x.shape)} on {x.device}"
+                f"a parameter is {tuple(shape)} on {device}, but its gradient or optimizer state "
+                f"is {tuple(x.shape)} on {x.device}"
             )
         flat = flat and x.dtype == dtype and x.layout is torch.strided and x.is_contiguous()
     return flat and count.dtype == torch.float32 and count.device == device and count.numel() == 1

@@ -184,9 +184,9 @@ def _attend(
     if backend == "triton" and max(first.shape[-1], inputs[-1].shape[-1]) > _TRITON_MAX_HEAD:
         backend = fall_back(f"the Triton attention kernels take head sizes up to {_TRITON_MAX_HEAD}")
     seed = draw_seed(dropout, first.device) if dropout else None
-    extras = (None if key_mask is None else key_mask.contiguous(), offsets, seed)
+    extras: Any = (None if key_mask is None else key_mask.contiguous(), offsets, seed)
     scale = first.shape[-1] ** -0.5 if scale is None else scale
-    settings = (max_length, bool(causal), constant(scale), constant(dropout))
+    settings: Any = (max_length, bool(causal), constant(scale), constant(dropout))
     if backend == "reference":
         return _reference(inputs, *extras, *settings)
     if needs_grad(*inputs):

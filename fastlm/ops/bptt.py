@@ -103,6 +103,7 @@ def _working_copy(x: Tensor) -> Tensor:
 @primitive
 def recurrent_forward(
     backend: str,
+    record: bool,
     inputs: Tensor,
     h: Tensor | None,
     c: Tensor | None,
@@ -116,7 +117,6 @@ def recurrent_forward(
     kind: str,
     cell_clip: float | None,
     proj_clip: float | None,
-    record: bool,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The outputs and final state; then, with `record`, the activated gates and the tape."""
     rows, directions, _ = inputs.shape

@@ -92,7 +92,7 @@ class Gradients:
         for grad in self._irregular:
             values, placed = _values(grad, summed), is_sharded(grad)
             sharding = (grad.device_mesh, tuple(grad.placements)) if placed else None  # type: ignore[attr-defined]
-            # Whether a shard is contiguous may differ between ranks, and every rank must form the same groups.
+            # Whether a shard is contiguous may differ between ranks, but all must form the same groups.
             values = values.contiguous() if summed and placed else values
             groups.setdefault((values.device, values.dtype, values.is_contiguous(), sharding), []).append(
                 values
@@ -152,7 +152,7 @@ def check_limit(name: str, limit: float) -> None:
 
 
 def clip_factor(norm: Tensor, limit: float) -> Tensor:
-    """What brings gradients of this norm within the limit: 1 if they are within it, NaN if it is not finite."""
+    """What brings this norm within the limit: 1 if it is within it, NaN if it is not finite."""
     return torch.where(norm <= limit, 1.0, limit / (norm + _NORM_OFFSET)) + (norm - norm)
 
 
@@ -178,7 +178,7 @@ def clip_grad_norm_(
     norm = gradients.norm(norm_type)
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(
-            f"the gradients' norm of order {norm_type} is non-finite ({norm.item()}), so they cannot be clipped"
+            f"the gradients' norm of order {norm_type} is non-finite ({norm.item()}), so it cannot be clipped"
         )
     # Reading a norm that is on the host costs nothing, and spares the second pass.
     if torch.compiler.is_compiling() or not norm.is_cpu or norm.item() > max_norm:

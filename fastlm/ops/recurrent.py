@@ -61,7 +61,7 @@ class _Recurrent(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: str, extras: Any, settings: Any, *tensors: Any) -> tuple[Tensor, ...]:
         inputs, h, c, *weights = tensors
-        results, tape = recurrent_forward(backend, inputs, h, c, weights, *extras, *settings, True)
+        results, tape = recurrent_forward(backend, True, inputs, h, c, weights, *extras, *settings)
         ctx.save_for_backward(*extras, *tensors, *tape)
         ctx.backend, ctx.settings, ctx.count = backend, settings, len(tensors)
         return tuple(results)
@@ -71,31 +71,15 @@ class _Recurrent(torch.autograd.Function):
         saved = ctx.saved_tensors
         extras, tensors, tape = saved[:3], saved[3 : 3 + ctx.count], saved[3 + ctx.count :]
         if torch.is_grad_enabled():
-            return (
-                None,
-                None,
-                None,
-                *differentiable_gradients(lambda *x: _reference(extras, ctx.settings, *x), tensors, grads),
-            )
-        wanted = list(ctx.needs_input_grad[3:])
-        found = iter(
-            recurrent_backward(
-                ctx.backend,
-                list(grads),
-                list(tape),
-                tensors[0],
-                list(tensors[3:]),
-                wanted,
-                *extras,
-                *ctx.settings,
-            )
-        )
-        return (
-            None,
-            None,
-            None,
-            *[cast(next(found), x.dtype) if want else None for x, want in zip(tensors, wanted, strict=True)],
-        )
+            found = differentiable_gradients(lambda *x: _reference(extras, ctx.settings, *x), tensors, grads)
+            return None, None, None, *found
+        wanted, (inputs, _, _, *weights) = list(ctx.needs_input_grad[3:]), tensors
+        rest = (inputs, weights, wanted, *extras, *ctx.settings)
+        results = iter(recurrent_backward(ctx.backend, list(grads), list(tape), *rest))
+        found = [
+            cast(next(results), x.dtype) if want else None for x, want in zip(tensors, wanted, strict=True)
+        ]
+        return None, None, None, *found
 
 
 def _check(inputs: Tensor, state: State | None, weights: list[Weights], cell: Cell, batch: int) -> None:
@@ -105,7 +89,8 @@ def _check(inputs: Tensor, state: State | None, weights: list[Weights], cell: Ce
     features = rows if first.ih is None else first.ih.shape[-1]
     if inputs.shape[1:] != (len(weights), features):
         raise ValueError(
-            f"the input must have {features} features for each of {len(weights)} directions, not {inputs.shape[2]} for {inputs.shape[1]}"
+            f"the input must have {features} features for each of {len(weights)} directions, "
+            f"not {inputs.shape[2]} for {inputs.shape[1]}"
         )
     rows = units * CELL_KINDS[cell.kind].gates
     shapes = (
@@ -166,9 +151,9 @@ def recurrent(
 
     h, c = (*(state or ()), None, None)[:2]
     flat = flatten_weights(weights)
-    tensors = (inputs, h, c, *flat)
-    extras = (schedule.batch_sizes, reset, state_mask)
-    settings = (schedule.steps, schedule.batch, reverse, *map(constant, cell))
+    tensors: Any = (inputs, h, c, *flat)
+    extras: Any = (schedule.batch_sizes, reset, state_mask)
+    settings: Any = (schedule.steps, schedule.batch, reverse, *map(constant, cell))
     backend = choose(*tensors)
     if normalisers is not None and backend != "reference":
         backend = fall_back("there are no fused kernels for batch normalisation through time")
@@ -177,5 +162,5 @@ def recurrent(
     elif needs_grad(*tensors):
         results = _Recurrent.apply(backend, extras, settings, *distinct(tensors))
     else:
-        results = tuple(recurrent_forward(backend, inputs, h, c, flat, *extras, *settings, False)[0])
+        results = tuple(recurrent_forward(backend, False, inputs, h, c, flat, *extras, *settings)[0])
     return results[0], results[1:]

@@ -20,7 +20,8 @@ def _checked_lengths(lengths: Tensor | Sequence[int], steps: int, batch: int) ->
         torch._assert_async(fits, "lengths must be between 0 and the input's length")
     elif not fits:
         raise ValueError(
-            f"lengths must be between 0 and {steps}, the input's length, not {int(lengths.min())} to {int(lengths.max())}"
+            f"lengths must be between 0 and {steps}, the input's length, "
+            f"not {int(lengths.min())} to {int(lengths.max())}"
         )
     return lengths
 

@@ -30,11 +30,10 @@ CASES = {
 @pytest.fixture(autouse=True)
 def _exact_products():
     """The interpreter multiplies exactly even where TF32 is allowed, as it must be for persistent float32."""
-    rnn, conv = torch.backends.cudnn.rnn, torch.backends.cudnn.conv
-    before = rnn.fp32_precision, conv.fp32_precision
-    rnn.fp32_precision = conv.fp32_precision = "ieee" if DEVICE == "cuda" else "tf32"
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "ieee" if DEVICE == "cuda" else "tf32"
     yield
-    rnn.fp32_precision, conv.fp32_precision = before
+    torch.backends.cuda.matmul.fp32_precision = before
 
 
 @pytest.fixture
@@ -110,7 +109,7 @@ def test_stepped_serves_unless_persistent_is_asked_for_and_fits(
 ):
     monkeypatch.setenv("FASTLM_PERSISTENT", switch)
     monkeypatch.setattr(launch, "stand_in", launch.stand_in._replace(**chip))
-    torch.backends.cudnn.rnn.fp32_precision = precision
+    torch.backends.cuda.matmul.fp32_precision = precision
     with pytest.raises(pytest.fail.Exception, match="the stepped kernel ran"):
         run(Case())
 

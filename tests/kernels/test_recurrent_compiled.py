@@ -21,7 +21,7 @@ EVERYTHING = Case(units=512, projection=256, norm=True, extras=True)
 def launch_all(persistent, layers):
     os.environ["FASTLM_PERSISTENT"] = str(int(persistent))
     for case, numbers, train in layers:
-        torch.backends.cudnn.rnn.fp32_precision = "ieee" if numbers == "ieee" else "tf32"
+        torch.backends.cuda.matmul.fp32_precision = "ieee" if numbers == "ieee" else "tf32"
         run(case, dtype=DTYPES[numbers], device="cpu", train=train)
 
 
