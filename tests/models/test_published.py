@@ -82,6 +82,7 @@ def test_a_checkpoint_matches_transformers_in_float64_and_is_saved_for_it(name, 
     back = their_copy(architecture, tmp_path, spare=report["unexpected_keys"], dtype=torch.float64)
     with torch.no_grad():
         again = back(**inputs_for(architecture, tmp_path), output_hidden_states=True)
-    for key in expected.keys() - {"loss", "past_key_values"}:
-        torch.testing.assert_close(again[key], expected[key], rtol=1e-10, atol=1e-10)
+    for key, value in expected.items():
+        if key != "loss" and isinstance(value, torch.Tensor | tuple):
+            torch.testing.assert_close(again[key], value, rtol=1e-10, atol=1e-10)
     (tmp_path / "model.safetensors").unlink()  # pytest keeps its last few temporary folders
