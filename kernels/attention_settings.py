@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastlm.kernels.launch import Chip, table_row
+from fastlm.kernels.launch import Chip, dot_precision, table_row
 
 
 class Tile(NamedTuple):
@@ -27,28 +27,33 @@ class Settings(NamedTuple):
 # Rows are keyed by the widest head that they serve. `python -m benchmarks.gpu_report tuning` rewrites them.
 HALF = {
     80: {
-        64: Settings(Tile(128, 64, 4, 3), Tile(128, 32, 4, 3), Tile(32, 64, 4, 3), Tile(32, 128, 8, 2)),
-        128: Settings(Tile(128, 32, 8, 3), Tile(64, 32, 4, 2), Tile(16, 64, 4, 2)),
-        256: Settings(Tile(64, 16, 4, 2), Tile(32, 16, 4, 2), Tile(16, 32, 4, 2), keys_apart=True),
+        64: Settings(Tile(128, 64, 8, 3), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3), Tile(32, 64, 8, 2)),
+        128: Settings(Tile(128, 32, 8, 3), Tile(64, 32, 4, 2), Tile(32, 64, 8, 2)),
+        256: Settings(Tile(32, 16, 4, 2), Tile(32, 16, 4, 2), Tile(16, 32, 4, 2), keys_apart=True),
     },
     86: {
-        64: Settings(Tile(128, 64, 4, 3), Tile(128, 32, 4, 3), Tile(32, 64, 4, 3), Tile(32, 128, 8, 2)),
-        128: Settings(Tile(128, 32, 8, 3), Tile(64, 32, 4, 2), Tile(16, 64, 4, 2)),
-        256: Settings(Tile(64, 16, 4, 2), Tile(32, 16, 4, 2), Tile(16, 32, 4, 2), keys_apart=True),
+        64: Settings(Tile(128, 64, 8, 3), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3), Tile(32, 64, 8, 2)),
+        128: Settings(Tile(128, 32, 8, 3), Tile(64, 32, 4, 2), Tile(32, 64, 8, 2)),
+        256: Settings(Tile(32, 16, 4, 2), Tile(32, 16, 4, 2), Tile(16, 32, 4, 2), keys_apart=True),
     },
     90: {
-        64: Settings(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(64, 128, 8, 2)),
+        64: Settings(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 3), Tile(32, 128, 8, 2)),
         128: Settings(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),
-        256: Settings(Tile(128, 32, 8, 2), Tile(128, 32, 8, 2), Tile(32, 128, 8, 2), keys_apart=True),
+        256: Settings(Tile(128, 16, 8, 2), Tile(128, 16, 8, 2), Tile(32, 128, 8, 2), keys_apart=True),
     },
     100: {
         64: Settings(Tile(128, 64, 8, 2), Tile(128, 64, 8, 2), Tile(32, 128, 8, 2), Tile(64, 128, 8, 1)),
         128: Settings(Tile(128, 64, 8, 2), Tile(128, 32, 8, 2), Tile(32, 128, 8, 2)),
-        256: Settings(Tile(128, 32, 8, 2), Tile(64, 32, 4, 2), Tile(32, 64, 4, 2), keys_apart=True),
+        256: Settings(Tile(128, 16, 8, 2), Tile(64, 32, 4, 2), Tile(32, 64, 4, 2), keys_apart=True),
     },
 }
 # Without TF32, float32 products run on the ordinary cores with both operands in registers.
 _FLOAT32 = {
+    64: Settings(Tile(32, 32, 8, 2), Tile(32, 32, 4, 2), Tile(32, 32, 8, 2)),
+    128: Settings(Tile(32, 16, 8, 2), Tile(16, 16, 8, 2), Tile(16, 16, 8, 2)),
+    256: Settings(Tile(16, 16, 8, 2), Tile(16, 16, 8, 2), Tile(16, 16, 8, 1)),
+}
+_TF32 = {
     64: Settings(Tile(32, 32, 4, 2), Tile(32, 32, 4, 2), Tile(32, 32, 4, 2)),
     128: Settings(Tile(32, 16, 8, 2), Tile(16, 16, 8, 2), Tile(16, 16, 8, 2)),
     256: Settings(Tile(16, 16, 8, 1), Tile(16, 16, 8, 1), Tile(16, 16, 8, 1)),
@@ -56,4 +61,6 @@ _FLOAT32 = {
 
 
 def settings_for(chip: Chip, dtype: torch.dtype, width: int) -> Settings:
-    return (_FLOAT32 if dtype == torch.float32 else table_row(HALF, chip))[max(width, 64)]
+    if dtype != torch.float32:
+        return table_row(HALF, chip)[max(width, 64)]
+    return (_TF32 if dot_precision(dtype) == "tf32" else _FLOAT32)[max(width, 64)]

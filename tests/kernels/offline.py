@@ -1,7 +1,7 @@
 """Compiles what real launchers would launch, for a GPU that need not be present.
 
 `compile_launches(function, [80, 90], *args)` calls a module-level `function(*args)` once for each
-architecture, in a process without the interpreter. The function calls launchers on CPU or meta tensors.
+architecture, in a process without the interpreter. The function calls ops or launchers on CPU tensors.
 Triton specialises and compiles each launch as it would on that chip, and runs nothing.
 """
 
@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fastlm.kernels import launch
+from fastlm.ops import backends
 
 ROOT = Path(__file__).resolve().parents[2]
-FULL_MATRIX = os.environ.get("FASTLM_COMPILE_ALL") == "1"
-ARCHITECTURES = sorted(launch.CHIPS) if FULL_MATRIX else [80, 90]
 
 
 class Compiled(NamedTuple):
@@ -101,17 +100,19 @@ def loop_spills(sass):
     return sum(any(start <= at <= stop for start, stop in innermost) for at in spills)
 
 
-def _describe(kernel, settings):
+def registers_and_spills(kernel):
     usage = dict(re.findall(r"(REG|STACK):(\d+)", _dump(kernel.asm["cubin"], "-res-usage")))
-    spills = loop_spills(_dump(kernel.asm["cubin"], "-sass")) if int(usage["STACK"]) else 0
+    return int(usage["REG"]), loop_spills(_dump(kernel.asm["cubin"], "-sass")) if int(usage["STACK"]) else 0
+
+
+def _describe(kernel, settings):
     return Compiled(
         kernel.name,
         launch.stand_in.capability,
         dict(kernel.src.signature),
         {name: x for name, x in settings.items() if isinstance(x, int | float | str)},
         kernel.metadata.shared,
-        int(usage["REG"]),
-        spills,
+        *registers_and_spills(kernel),
         kernel.asm["ptx"],
     )
 
@@ -131,7 +132,9 @@ def _serve(path):
     JITFunction.run = compile_only
     driver.set_active(_AbsentDriver())
     function, capabilities, args = pickle.loads(Path(path).read_bytes())
+    backends._obstacle = lambda *args: None  # Triton takes these CPU tensors, since it runs nothing
     for capability in capabilities:
         launch.stand_in = launch.CHIPS[capability]
-        function(*args)
+        with backends.backend("triton"):
+            function(*args)
     Path(path).write_bytes(pickle.dumps(list(found.values())))

@@ -57,9 +57,9 @@ def test_any_scale(scale):
     check(33, 70, torch.float32, causal=True, scale=scale)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(128, 128), (100, 30), (5, 64), (3, 0), (0, 3)])
+@pytest.mark.parametrize(("queries", "keys"), [(64, 64), (60, 30), (5, 64), (3, 0), (0, 3)])
 def test_short_sequences_take_one_backward_kernel(queries, keys, launched):
-    check(queries, keys, heads=2, key_mask=mask_of(keys, [(3, 90)]), causal=True, dropout=0.3)
+    check(queries, keys, heads=2, key_mask=mask_of(keys, [(3, 50)]), causal=True, dropout=0.3)
     assert launched == ["attend", "key_gradients"]
 
 
