@@ -30,34 +30,36 @@ _MEMCHECK = "compute-sanitizer --padding 64 --report-api-errors no --target-proc
 
 class Part(NamedTuple):
     arguments: Sequence[str]  # of pytest
-    rehearsal: Sequence[str]  # its further arguments without a GPU
     seconds: float
     case_seconds: float
     workers: int = 1
+    chosen: Sequence[str] = ()  # expressions of pytest's -k, which a case must all match
+    sample: Sequence[str] = ()  # further ones for a rehearsal
     wrapper: Sequence[str] = ()
     environment: Mapping[str, str] = {}
 
 
+_TESTED = ("kernels", "ops", "test_optim.py", "nn", "models", "inference", "training")
+_BENCHMARKS = ["benchmarks/test_gpu.py", "--full"]
 PARTS = {
-    "tests": Part(
-        [f"tests/{x}" for x in ("kernels", "ops", "test_optim.py", "nn", "models", "inference", "training")],
-        ["-k", "test_scale"],
-        seconds=300,
-        case_seconds=150,
-        workers=_WORKERS,
-    ),
+    "tests": Part([f"tests/{name}" for name in _TESTED], 270, 150, _WORKERS, sample=["test_scale"]),
     "sanitizer": Part(
-        ["tests/kernels", "--ignore-glob=*compil*", "-k", "not graph"],
-        ["-k", "test_scale"],
-        seconds=150,
-        case_seconds=100,
-        workers=_WORKERS,
+        ["tests/kernels", "--ignore-glob=*compiled*"],
+        120,
+        100,
+        _WORKERS,
+        chosen=["not graph"],  # a capture needs PyTorch's pool
+        sample=["test_scale"],
         wrapper=[*_MEMCHECK.split(), "--error-exitcode", "86"],
-        # Inside PyTorch's pool, a stray access would land in another tensor and go unseen.
+        # Inside that pool, a stray access would land in another tensor and go unseen.
         environment={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
     ),
-    "tuning": Part(["benchmarks/tuning.py"], ["--tiny"], seconds=270, case_seconds=60),
-    "benchmarks": Part(["benchmarks/test_gpu.py", "--full"], ["--tiny"], seconds=470, case_seconds=200),
+    "tuning": Part(["benchmarks/tuning.py"], 240, 90),
+    # It fills the compilers' caches on many cores, for the benchmarks, which must run one at a time.
+    "agreement": Part(
+        [*_BENCHMARKS, "--benchmark-disable"], 90, 90, _WORKERS, ["lstm or attention"], sample=["masked"]
+    ),
+    "benchmarks": Part(_BENCHMARKS, 470, 200),
 }
 
 
@@ -75,6 +77,7 @@ def _work(part: Part, folder: Path, deadline: float) -> list[Record]:
     """Starts pytest again until every case is claimed. Returns the faults that belong to no case."""
     options = [f"--cases={folder}", f"--deadline={deadline}", f"--case-seconds={part.case_seconds}"]
     pytest = ["-m", "pytest", "-p", "benchmarks.gpu_worker", "-p", "no:cacheprovider", "-q", "--tb=short"]
+    options += ["-k", " and ".join(f"({expression})" for expression in part.chosen)]
     command = [*part.wrapper, sys.executable, *pytest, *options, *part.arguments]
     # Tests skip without the real data, except under CI.
     environment = {**os.environ, "CI": "", "HF_HUB_OFFLINE": "1", **part.environment}
@@ -113,9 +116,14 @@ def run_part(part: Part) -> list[Record]:
 def _rehearsal(part: Part) -> Part:
     """Triton's interpreter stands in for the GPU. torch.compile and the sanitizer are left out."""
     arguments = [x for x in part.arguments if x != "--full"]
+    arguments += ["--tiny"] if arguments[0].startswith("benchmarks") else []
     environment = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "FASTLM_BACKEND": "triton"}
     return part._replace(
-        arguments=[*arguments, *part.rehearsal], workers=1, wrapper=(), environment=environment
+        arguments=arguments,
+        chosen=[*part.chosen, *part.sample],
+        workers=1,
+        wrapper=(),
+        environment=environment,
     )
 
 
@@ -138,7 +146,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
     parser.add_argument("--out", type=Path, default=ROOT / "build", help="folder of gpu-report.json and .md")
     parser.add_argument("--rehearse", action="store_true", help="run on the CPU, at sizes that mean nothing")
-    parser.add_argument("-k", metavar="EXPRESSION", help="choose cases, as pytest does")
+    parser.add_argument("-k", action="append", default=[], metavar="EXPRESSION", help="as in pytest")
     options = parser.parse_args(arguments)
     if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"there is no part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
@@ -160,8 +168,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     chosen = options.parts or list(PARTS)
     for name in chosen:
         part = _rehearsal(PARTS[name]) if options.rehearse else PARTS[name]
-        if options.k:
-            part = part._replace(arguments=[*part.arguments, "-k", options.k])
+        part = part._replace(chosen=[*part.chosen, *options.k])
         print(f"Running {name}, for at most {part.seconds:.0f} s", flush=True)
         report["parts"][name] = run_part(part)
         path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")

@@ -4,7 +4,7 @@ import copy
 import functools
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import fastlm
 from benchmarks import eager, test_optim, test_recurrent, test_training, text
-from benchmarks.harness import HALF, OURS, TINY, Bench, forward_and_backward, shapes
+from benchmarks.harness import HALF, OURS, TINY, Bench, check_agreement, forward_and_backward, shapes
 from benchmarks.machine import DEVICE, Run
 from benchmarks.results import Result
 from benchmarks.test_attention import SDPA
@@ -30,6 +30,7 @@ from benchmarks.test_training import Shape as Model
 from fastlm.inference.language_model import LanguageModel
 from fastlm.kernels import recurrent_stepped
 from fastlm.models.elmo_config import ELMoConfig
+from fastlm.training import train_on_texts
 
 CUDNN = "nn.LSTM on cuDNN"
 ON_GPU = DEVICE.type == "cuda"
@@ -245,6 +246,30 @@ def test_elmo(bench: Bench, shape: Words) -> None:
 
 
 TINY_MODEL, GPT2 = Model(2, 8, 1, 16, 50), Model(32, 1024, 12, 768, 50257)
+
+
+class Loop(NamedTuple):
+    size: str
+    steps: int
+    batch: int
+    length: int
+
+
+@shapes(tiny=[Loop("char-small", 1, 1, 5)], full=[Loop("char-large", 50, 64, 256)])
+def test_training_loop_from_a_graph(bench: Bench, shape: Loop, tmp_path: Path) -> None:
+    """The loop's own clock leaves out tokenising, evaluating and saving. The first round only compiles."""
+    options = {"size": shape.size, "steps": shape.steps, "batch_size": shape.batch, "length": shape.length}
+    options |= {"model": {"dropout": 0.0}, "progress": False, "overwrite": True}
+    texts, peer = text._paragraphs()[: 20 * shape.batch], "the loop without a graph"
+    with fastlm.backend("triton" if ON_GPU else "cpu"):  # evaluation is too long for the interpreter
+        for _ in range(2):
+            runs = {
+                name: train_on_texts("gpt", texts, tmp_path, cuda_graph=graph, **options)
+                for name, graph in [(OURS, ON_GPU), (peer, False)]
+            }
+    check_agreement({name: run.after["loss"] for name, run in runs.items()}, 1e-2)
+    seconds = {name: [shape.batch * shape.length / run.tokens_per_second] for name, run in runs.items()}
+    bench.report("Character GPT, the training loop from a CUDA graph", seconds, {peer: 1})
 
 
 def _generators(shape: Model, folder: Path, dtype: torch.dtype, cuda_graph: bool) -> dict[str, Run]:

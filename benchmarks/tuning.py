@@ -1,7 +1,8 @@
 """Tunes the launch tables' rows for this GPU, and rewrites them in kernels/. One pytest case is one entry.
 
 Each of an entry's numbers is moved a step up and down in turn. A change is kept if it launches, gives the
-same results and is clearly faster. With `--tiny` only each entry's last number moves, and no file is written.
+same results, is clearly faster and spills in no loop.
+With `--tiny` only each entry's last number moves, and no file is written.
 """
 
 import ast
@@ -15,12 +16,14 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 from triton.errors import TritonError
+from triton.runtime import JITFunction
 
 import fastlm
 from benchmarks.harness import HALF, OURS, check_agreement, forward_and_backward
 from benchmarks.machine import DEVICE, Run, clock, synchronised
 from fastlm.kernels import attention_settings, recurrent_settings, recurrent_stepped
 from fastlm.kernels.launch import chip_of, table_row
+from tests.kernels.offline import registers_and_spills
 
 _CLEARLY_FASTER = 0.97
 _TOLERANCE = 2e-2
@@ -43,7 +46,8 @@ class Entry(NamedTuple):
 
 def _attention(width: int, kernel: str, tiny: bool) -> list[Run]:
     """Dense causal attention; then with every option, which takes the most registers and shared memory."""
-    batch, length = (256, 128) if kernel == "short" else (8, 2048)
+    short = attention_settings.settings_for(chip_of(torch.empty(0, device=DEVICE)), HALF, width).short
+    batch, length = (256, short.keys) if kernel == "short" else (8, 2048)
     batch, heads, length = (1, 1, 8) if tiny else (batch, 1024 // width, length)
     *qkv, grad = (torch.randn(batch, heads, length, width, dtype=HALF, device=DEVICE) for _ in range(4))
     qkv = [x.requires_grad_() for x in qkv]
@@ -146,6 +150,15 @@ def _does_not_fit(*args: Any) -> None:
     raise TritonError("the layer does not fit the persistent kernel")
 
 
+def _spills(runs: Sequence[Run]) -> bool:
+    kernels, launch = [], JITFunction.run
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(JITFunction, "run", lambda *x, **y: kernels.append(launch(*x, **y)) or kernels[-1])
+        for run in runs:
+            run()
+    return any(registers_and_spills(kernel)[1] for kernel in set(kernels))
+
+
 def _seeded(run: Run) -> Any:
     torch.manual_seed(0)
     return run()
@@ -179,8 +192,8 @@ def test_tune(
             except TritonError:  # it does not compile, or does not fit the chip
                 return torch.inf
             if (total := total + min(clock(run) for _ in range(1 if tiny else 20))) >= bar:
-                break
-        return total
+                return total
+        return torch.inf if setting != start and _spills(runs) else total
 
     try:
         best = search(start, entry.fields[-1:] if tiny else entry.fields, seconds)

@@ -31,7 +31,7 @@ def part_for(folder, source, **options):
     (folder / "test_cases.py").write_text(source)
     (folder / "pytest.ini").touch()
     defaults = {"seconds": 100, "case_seconds": 2, "environment": {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}}
-    return Part([str(folder)], [], **defaults | options)
+    return Part([str(folder)], **defaults | options)
 
 
 def outcomes(cases):
