@@ -1,18 +1,14 @@
 """`fastlm finetune`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from fastlm.cli.inference import Delimiter, Device, Encoding, Format, Header, Model
-from fastlm.cli.training import Seed
+from fastlm.cli.training import Seed, _count
 
 _TASKS = "classification, pairs, similarity, regression, choice, tagging or span; by default inferred."
-
-
-def _count(description: str, least: int = 1) -> Any:
-    return Option(min=least, metavar="N", help=description)
 
 
 def finetune(

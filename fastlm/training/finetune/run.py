@@ -94,7 +94,10 @@ def prepare(
     if isinstance(learner, ELMoTask):
         learner.measure(data.training)
     batch_size = choose_batch_size(data, batch_size)
-    objective = Objective(learner, data, batch_size, choose_lm_weight(learner, lm_weight), seed)
+    lm_weight = choose_lm_weight(learner, lm_weight)
+    if isinstance(learner, TransformerTask) and learner.base.output is not None:
+        learner.base.output.requires_grad_(lm_weight > 0)  # DDP waits for every gradient
+    objective = Objective(learner, data, batch_size, lm_weight, seed)
     return objective, choose_settings(learner, data, batch_size, epochs, {"seed": seed, **settings})
 
 
