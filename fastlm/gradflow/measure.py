@@ -59,7 +59,7 @@ def _norm(grads: Sequence[Tensor]) -> float:
 
 
 def _bound(layer: Any, norms: Tensor) -> Tensor | None:
-    plain = is_standard(layer) and isinstance(layer, nn.RNN) and not getattr(layer, "norm", None)
+    plain = is_standard(layer) and layer.mode.startswith("RNN") and not getattr(layer, "norm", None)
     if not plain or layer.num_layers > 1:
         return None
     stretch = torch.linalg.matrix_norm(cast(Tensor, layer.weight_hh_l0).detach().cpu().double(), 2)
