@@ -18,12 +18,12 @@ from fastlm.text.tasks.task import Task
 
 
 class TransformerTask(TaskModel):
-    def __init__(self, base: Transformer, task: Task, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, base: Transformer, task: Task, tokenizer: Tokenizer) -> None:
         super().__init__(task, tokenizer)
         self.base = base
 
     @classmethod
-    def untrained(cls, base: Transformer, task: Task, tokenizer: Tokenizer | None) -> "TransformerTask":
+    def untrained(cls, base: Transformer, task: Task, tokenizer: Tokenizer) -> "TransformerTask":
         """Gives `base` a new head and, if it is a GPT, its three delimiters."""
         limit = base.config.max_length
         if task.max_length > limit:

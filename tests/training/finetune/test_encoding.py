@@ -14,7 +14,7 @@ def encoder(base):
     def encoder(model, kind, max_length=24):
         delimiters = DELIMITERS if model == "gpt" else ()
         task = Task(kind=kind, texts=(), label="y", max_length=max_length, delimiters=delimiters)
-        return Encoder(task, fastlm.load(base(model)).tokenizer)
+        return Encoder(task, None if model == "elmo" else fastlm.load(base(model)).tokenizer)
 
     return encoder
 
