@@ -1,5 +1,6 @@
 """The commands that use a pretrained model."""
 
+import io
 import json
 import os
 import sys
@@ -15,6 +16,7 @@ from typer import Argument, Option
 import fastlm
 
 if TYPE_CHECKING:
+    from fastlm.inference import LanguageModel
     from fastlm.text.tables import Table
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json")
@@ -53,11 +55,13 @@ def embed(
     layers = _layers(layer)
     texts: Iterable[str]
     if format != "lines" and (format or columns or delimiter or file.suffix.lower() in _TABLE_SUFFIXES):
-        texts = files.table_inputs(_table(file, encoding, format, delimiter, header), columns or ())
+        table = _table(file, encoding, format, delimiter, header)
+        texts = files.table_inputs(table, columns or ())
+        _note_blanks(table, texts)
     else:
         file.stat()  # a mistyped name is refused before the model loads
         texts = files.read_lines(file, encoding)
-    lm = fastlm.load(model, device, dtype)
+    lm = _start(model, device, dtype)
     with _counting_cuts():
         rows, width = files.save_vectors(lm, _with_progress(texts), out, words, layers)
     print(f"saved {rows:,} vectors of width {width} in {out}")
@@ -83,7 +87,7 @@ def generate(
     from fastlm.inference.files import read_lines
 
     _check_source(prompts, file)
-    listed, lm = prompts or list(read_lines(str(file), encoding)), fastlm.load(model, device, dtype)
+    listed, lm = prompts or list(read_lines(str(file), encoding)), _start(model, device, dtype)
     options: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "seed": seed, "cuda_graph": cuda_graph}
     if file or len(listed) > 1:
         for text in lm.generate(listed, max_new_tokens, temperature, **options):
@@ -102,7 +106,7 @@ def fill(
     dtype: Dtype = "float32",
 ) -> None:
     """Rank a BERT's candidates for each [MASK]."""
-    for number, candidates in enumerate(fastlm.load(model, device, dtype).fill(text, top_k), 1):
+    for number, candidates in enumerate(_start(model, device, dtype).fill(text, top_k), 1):
         for candidate in candidates:
             print(number, candidate.text, f"{candidate.score:.4f}", sep="\t")
 
@@ -121,7 +125,7 @@ def correct(
 
     _check_source(None if text is None else [text], file)
     text = read_text(str(file), encoding) if text is None else text
-    result, line, done = fastlm.load(model, device, dtype).correct(text, margin), 1, 0
+    result, line, done = _start(model, device, dtype).correct(text, margin), 1, 0
     for edit in result.edits:
         line, done = line + text.count("\n", done, edit.start), edit.start
         print(f"line {line}: {edit.word} -> {edit.replacement}", file=sys.stderr)
@@ -154,8 +158,9 @@ def predict(
     if out:
         _check_output(out, file, overwrite)
     table = _table(file, encoding, format, delimiter, header) if file else _table_of(texts or [], pair or [])
-    lm = fastlm.load(model, device, dtype)
+    lm = _start(model, device, dtype)
     inputs = lm.inputs_of(table, columns or ()) if file else [row if pair else row[0] for row in table.rows]
+    _note_blanks(table, inputs)
     with _counting_cuts():
         results = [result for chunk in files.chunks(_with_progress(inputs)) for result in lm.predict(chunk)]
     if out:
@@ -182,7 +187,7 @@ def perplexity(
     from fastlm.text.files import read_text
 
     text = read_text(file, encoding)
-    print(f"{fastlm.load(model, device, dtype).perplexity(text, window, stride):.4f}")
+    print(f"{_start(model, device, dtype).perplexity(text, window, stride):.4f}")
 
 
 def warm_up(
@@ -205,6 +210,12 @@ def warm_up(
 
 
 COMMANDS = (embed, generate, fill, correct, predict, perplexity, warm_up)
+
+
+def _start(model: str, device: str | None, dtype: str) -> "LanguageModel":
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a result may hold any character, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8")
+    return fastlm.load(model, device, dtype)
 
 
 def _check_source(texts: Sequence[str] | None, file: Path | None) -> None:
@@ -242,6 +253,11 @@ def _table(
     return table
 
 
+def _note_blanks(table: "Table", inputs: Sequence[Any]) -> None:
+    if blank := [line for line, text in zip(table.lines, inputs, strict=True) if not "".join(text).strip()]:
+        print(f"fastlm: rows without text: {len(blank):,}, the first on line {blank[0]}", file=sys.stderr)
+
+
 def _table_of(texts: list[str], pairs: list[str]) -> "Table":
     from fastlm.text.tables import Table
 
@@ -249,7 +265,7 @@ def _table_of(texts: list[str], pairs: list[str]) -> "Table":
         raise ValueError(f"give --pair once, or once for each of the {len(texts)} texts")
     count = max(len(texts), len(pairs))
     columns = [column * (count // len(column)) for column in (texts, pairs) if column]
-    return Table("", ["text", "pair"][: len(columns)], [*zip(*columns, strict=True)], range(count))
+    return Table("", ["text", "pair"][: len(columns)], [*zip(*columns, strict=True)], range(1, count + 1))
 
 
 def _with_progress(texts: Any) -> Iterator[Any]:

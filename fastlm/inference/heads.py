@@ -14,7 +14,8 @@ from fastlm.inference.rows import Frame, Row, cut_rows, token_ids, windows
 from fastlm.inference.words import Words, pieces_of, split_words
 from fastlm.models.base import Transformer
 
-_LONGEST_ANSWER = 30  # tokens, as in BERT's SQuAD recipe
+# Tokens, as in BERT's SQuAD recipe. Heads trained by it miss answers that lie further into a window.
+_LONGEST_ANSWER, _ANSWER_WINDOW = 30, 384
 
 
 def classify(
@@ -85,12 +86,12 @@ def answer(
     model: Transformer, tokenizer: Tokenizer, questions: Sequence[str], contexts: Sequence[str]
 ) -> list[Answer]:
     """Each context's best span over all its windows, widened to whole words."""
-    frame, limit = Frame(tokenizer, 2), model.config.max_length
+    frame, limit = Frame(tokenizer, 2), min(model.config.max_length, _ANSWER_WINDOW)
     encodings = tokenizer.encode_batch(contexts, add_special_tokens=False)
     rows, places = [], []
     for n, (question, encoding) in enumerate(zip(token_ids(tokenizer, questions), encodings, strict=True)):
         if len(question) + frame.specials > limit * 3 // 4:
-            raise ValueError(f"question {n + 1} leaves too few of the model's {limit} tokens for its context")
+            raise ValueError(f"question {n + 1} leaves too few of a window's {limit} tokens for its context")
         if not (context := encoding.ids):
             raise ValueError(f"the context of question {n + 1} is empty")
         for window in windows(len(context), limit - frame.specials - len(question)):

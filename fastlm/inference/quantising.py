@@ -45,7 +45,7 @@ def quantise(model: Transformer, tokenizer: Tokenizer) -> None:
 def _typical_inputs(
     model: Transformer, tokenizer: Tokenizer
 ) -> tuple[dict[nn.Module, Tensor], Tensor | None]:
-    """What each of the blocks' layers and the output layer take in; nothing if the sample gives few tokens."""
+    """What the blocks' layers and the output layer take in; nothing if the sample gives few tokens."""
     frame, inputs = Frame(tokenizer), {}
     ids = token_ids(tokenizer, [_SAMPLE])[0][: model.config.max_length - frame.specials]
     if len(ids) < _FEWEST_TOKENS:

@@ -89,7 +89,8 @@ def test_predict_adds_columns_to_a_table_and_disarms_formulas(command):
 
 def test_predict_gives_a_row_an_entity_and_answers_questions(command):
     Path("in.jsonl").write_text('{"tokens": ["the", "cat"]}\n{"tokens": []}\n')
-    _, out, _, _ = command("predict", "BertForTokenClassification", "--file", "in.jsonl", labels=("N", "V"))
+    _, out, err, _ = command("predict", "BertForTokenClassification", "--file", "in.jsonl", labels=("N", "V"))
+    assert err == "fastlm: rows without text: 1, the first on line 2\n"
     assert [row["predicted_text"] for row in csv.DictReader(out.splitlines())] == ["the", "cat", ""]
     _, out, _, lm = command("predict", "BertForQuestionAnswering", "where?", "dog?", "--pair", TEXTS[0])
     expected = lm.predict([("where?", TEXTS[0]), ("dog?", TEXTS[0])])

@@ -108,3 +108,12 @@ def test_bad_options_are_refused_before_any_download(options, message):
 def test_a_missing_value_among_the_texts_is_named(saved):
     with pytest.raises(TypeError, match="text 2 must be a string, not float"):
         fastlm.load(saved("BertModel").folder).embed(["a", float("nan")])
+
+
+@pytest.mark.parametrize("architecture", ["GPT2LMHeadModel", "BertForMaskedLM"])
+def test_int8_leaves_no_float_copy_of_a_block_and_keeps_the_logits(saved, architecture):
+    folder, ids = saved(architecture, initializer_range=0.1).folder, torch.arange(5, 20)[None]
+    exact, rounded = (fastlm.load(folder, "cpu", dtype).model for dtype in ("float32", "int8"))
+    assert {x.dtype for x in rounded.blocks.state_dict().values() if x.dim() == 2} == {torch.int8}
+    with torch.no_grad():
+        assert (rounded(ids).logits - exact(ids).logits).norm() < 0.03 * exact(ids).logits.norm()

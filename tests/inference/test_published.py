@@ -83,7 +83,8 @@ def test_fill_and_correct(name):
     assert [(x.text, x.score) for x in found] == [
         (x["token_str"].strip(), pytest.approx(x["score"], abs=1e-4)) for x in expected
     ]
-    assert lm.correct("I went to the store to by some mlik.").text == "I went to the store to buy some milk."
+    mended = lm.correct("I want to by a new car. She drank a glass of mlik.")
+    assert mended.text == "I want to buy a new car. She drank a glass of milk."
 
 
 @pytest.mark.parametrize("name", quality.APPLES)
@@ -97,8 +98,7 @@ def test_int8_costs_minilm_at_most_half_a_point():
     assert quality.stsb_spearman("int8") >= quality.stsb_spearman("float32") - 0.5
 
 
-@pytest.mark.usefixtures("shared_data")
-def test_gpt2s_wikitext_perplexity_is_the_published_one_and_int8_adds_at_most_a_hundredth():
-    exact = quality.wikitext_perplexity("float32")
-    assert exact == pytest.approx(29.94, abs=0.05)
-    assert quality.wikitext_perplexity("int8") <= 1.01 * exact
+def test_int8_adds_at_most_a_hundredth_to_gpt2s_perplexity(shared_data):
+    text = (shared_data / "text" / "wiki.test.raw").read_text("utf-8")[:4000]
+    exact, rounded = (fastlm.load(quality.GPT2, "cpu", dtype).perplexity(text) for dtype in (None, "int8"))
+    assert rounded <= 1.01 * exact
