@@ -72,7 +72,7 @@ class Monitor:
                 points = {row["step"]: row[name] for row in rows if row.get(name) is not None}
                 style = "o-" if name.startswith(HELD_OUT) else "-"
                 axes.plot(list(points), list(points.values()), style, label=name.replace("_", " "))
-            axes.legend(loc="upper right")
+            axes.legend(loc="best")
         axes.set_xlabel("step")
         with replacing(self._folder / CURVES) as scratch:
             figure.savefig(scratch, format="png")
