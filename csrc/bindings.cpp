@@ -51,7 +51,8 @@ struct type_caster<fastlm::Matrix> {
   bool load(handle source, bool) {
     const fastlm::Array array = fastlm::array_of(source);
     value = array.matrix();
-    return array.axes == 2 && (value.row_stride == 1 || value.col_stride == 1);
+    if (array.axes == 2 && (value.row_stride == 1 || value.col_stride == 1)) return true;
+    throw value_error("expected a matrix whose rows or columns are contiguous");
   }
 };
 
@@ -70,6 +71,11 @@ FASTLM_FROM_TUPLE(Tape, previous, kept, hidden, unclipped, normed, rstd)
 FASTLM_FROM_TUPLE(StepGradients, gates, recurrent, product, projected)
 FASTLM_FROM_TUPLE(PlainLayer, kind, x, h, c, ih, hh, bias_ih, bias_hh)
 FASTLM_FROM_TUPLE(PlainTape, gates, previous, kept)
+FASTLM_FROM_TUPLE(Dense, weight, bias, row_scales, column_scales)
+FASTLM_FROM_TUPLE(Norm, weight, bias, eps)
+FASTLM_FROM_TUPLE(Block, norm_first, causal, tanh, heads, scale, attention_norm, feed_forward_norm, qkv,
+                  attention_out, up, down)
+FASTLM_FROM_TUPLE(Context, offsets, keys, values, key_mask)
 FASTLM_FROM_TUPLE(AdamWSettings, lr, beta1, beta2, eps, weight_decay)
 FASTLM_FROM_TUPLE(AttentionInputs, q, k, v, out, log_sums, key_mask, offsets, causal, scale, dropout)
 

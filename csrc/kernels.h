@@ -60,6 +60,26 @@ struct AttentionInputs {
   DropoutTerms dropout;
 };
 
+struct Dense {
+  Matrix weight;
+  Array bias, row_scales, column_scales;  // the scales of int8 weights
+};
+struct Norm {
+  Array weight, bias;
+  double eps;
+};
+struct Block {
+  bool norm_first, causal, tanh;
+  int64_t heads;
+  double scale;
+  Norm attention_norm, feed_forward_norm;
+  Dense qkv, attention_out, up, down;
+};
+// What a block's tokens attend to: their packed sequences, or a cache whose last column is to be theirs.
+struct Context {
+  Array offsets, keys, values, key_mask;
+};
+
 // X(name, result, parameters after the number of threads)
 #define FASTLM_KERNELS(X)                                                                                 \
   X(matmul, void, const Matrix& a, const Matrix& b, Out out, In bias, bool accumulate)                    \
@@ -74,6 +94,8 @@ struct AttentionInputs {
     const Tape& tape, const StepGradients& grads)                                                         \
   X(attention_forward, void, const AttentionInputs& inputs)                                               \
   X(attention_backward, void, const AttentionInputs& inputs, In grad, Out grad_q, Out grad_k, Out grad_v) \
+  X(block_forward, void, const Block& block, const Context& context, In x, In residual, Out out,          \
+    Out out_residual)                                                                                     \
   X(layer_norm_forward, void, In x, In residual, In weight, In bias, Out normed, Out summed, double eps,  \
     const DropoutTerms& dropout)                                                                          \
   X(layer_norm_backward, void, In grad_normed, In grad_summed, In summed, In weight, Out grad_sum,        \

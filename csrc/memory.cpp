@@ -14,17 +14,17 @@ constexpr int64_t kHugePage = 2 << 20;
 #ifdef __SANITIZE_ADDRESS__
 constexpr int64_t kStackBytes = 0;  // so that every buffer has guard bytes of its own
 #else
-constexpr int64_t kStackBytes = 32 << 20;  // only the part that a thread has used is resident
+constexpr int64_t kStackBytes = 64 << 20;  // only the part that a thread has used is resident
 #endif
 
-Block allocate(int64_t bytes) {
+Allocation allocate(int64_t bytes) {
   void* data = nullptr;
   if (posix_memalign(&data, bytes >= kHugePage ? kHugePage : kCacheLine, bytes)) throw std::bad_alloc();
   prefer_huge_pages(data, bytes);
-  return Block(static_cast<char*>(data));
+  return Allocation(static_cast<char*>(data));
 }
 
-thread_local Block stack;
+thread_local Allocation stack;
 thread_local int64_t stack_used = 0;
 
 }  // namespace

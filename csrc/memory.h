@@ -15,7 +15,7 @@ void prefer_huge_pages(void* data, int64_t bytes);
 struct FreeMemory {
   void operator()(void* data) const { std::free(data); }
 };
-using Block = std::unique_ptr<char, FreeMemory>;
+using Allocation = std::unique_ptr<char, FreeMemory>;
 
 // Uninitialised, cache-line-aligned memory that lasts until this object dies. It comes from a stack that
 // each thread keeps, so only the youngest Scratch of a thread may take more.
@@ -35,7 +35,7 @@ class Scratch {
   void* take_bytes(int64_t bytes);
 
   int64_t stack_mark_;
-  std::vector<Block> overflow_;
+  std::vector<Allocation> overflow_;
 };
 
 }  // namespace fastlm

@@ -21,13 +21,6 @@ _SAMPLE = (
 _FEWEST_TOKENS = 16
 
 
-class _Int8Output(Int8Linear):
-    @property
-    def weight(self) -> Tensor:
-        """What a model watches to tell whether logits that it has yet to compute are still valid."""
-        return self.levels
-
-
 @torch.no_grad()
 def quantise(model: Transformer, tokenizer: Tokenizer) -> None:
     """Replaces the blocks' layers and the output layer, one at a time. Small heads stay as they are."""
@@ -39,7 +32,7 @@ def quantise(model: Transformer, tokenizer: Tokenizer) -> None:
     if model.config.lm_head:
         weight = (model.output or model.tokens).weight
         del model.output
-        model.add_module("output", _Int8Output(weight, None, features))
+        model.add_module("output", Int8Linear(weight, None, features))
 
 
 def _typical_inputs(

@@ -191,13 +191,9 @@ class Transformer(nn.Module):
         """The cross-entropy of `lm_logits(hidden)`, without holding them: a mean, or a sum over `count`."""
         hidden, reduction = self._lm_features(hidden), "mean" if count is None else "sum"
         loss = linear_cross_entropy(
-            hidden, self._lm_weight, targets, bias=self.output_bias, reduction=reduction
+            hidden, (self.output or self.tokens).weight, targets, bias=self.output_bias, reduction=reduction
         )
         return loss if count is None else share(loss, count)
-
-    @property
-    def _lm_weight(self) -> Tensor:
-        return (self.output or self.tokens).weight
 
     def _lm_features(self, hidden: Tensor) -> Tensor:
         if not self.config.lm_head:

@@ -95,9 +95,9 @@ class GPT(Transformer):
             if labels is not None:
                 out["loss"] = self.lm_loss(hidden, _next_tokens(labels, packing), num_items_in_batch)
             if self.config.lm_head and not (self.training and labels is not None):
-                weight = self._lm_weight
-                out["logits"] = defer(lambda: packing.unpack(self.lm_logits(hidden)), weight)
-                out["next_token_logits"] = defer(lambda: self.lm_logits(hidden[packing.ends()[1]]), weight)
+                weights = list((self.output or self.tokens).parameters())
+                out["logits"] = defer(lambda: packing.unpack(self.lm_logits(hidden)), *weights)
+                out["next_token_logits"] = defer(lambda: self.lm_logits(hidden[packing.ends()[1]]), *weights)
         out["last_hidden_state"] = packing.unpack(hidden)
         if output_hidden_states:
             out["hidden_states"] = tuple(packing.unpack(state) for state in [*states, hidden])

@@ -34,17 +34,18 @@ class KVCache:
         start, end = self.length, self.length + packing.length
         if start == 0:
             self.buffer = kv.new_empty(2, packing.batch, kv.shape[2], self.capacity, kv.shape[3])
-        if packing.length == 1 and packing.mask is None:  # a decoding step, where each call counts
-            self.buffer.select(3, start).copy_(kv.transpose(0, 1))
-        else:
-            self.buffer[:, :, :, start:end] = packing.unpack(kv).permute(2, 0, 3, 1, 4)
+        self.buffer[:, :, :, start:end] = packing.unpack(kv).permute(2, 0, 3, 1, 4)
         if packing.mask is not None:
             if self.mask is None:
                 self.mask = kv.new_ones(packing.batch, self.capacity, dtype=torch.bool)
             self.mask[:, start:end] = move(packing.mask, kv.device)
         self.length = end
-        filled = self.buffer.narrow(3, 0, end)
-        return filled[0], filled[1], None if self.mask is None else self.mask.narrow(1, 0, end)
+        return self.first(end)
+
+    def first(self, columns: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Views of the keys, the values and their mask."""
+        keys, values = self.buffer.narrow(3, 0, columns).unbind()
+        return keys, values, None if self.mask is None else self.mask.narrow(1, 0, columns)
 
     def keep(self, rows: Tensor) -> None:
         """Keep only these rows of the batch, in this order."""

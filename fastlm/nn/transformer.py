@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from fastlm.nn.block_shortcut import try_block
 from fastlm.nn.cache import KVCache
 from fastlm.nn.layer_norm import LayerNorm
 from fastlm.nn.linear import Linear
@@ -104,6 +105,11 @@ class TransformerBlock(nn.Module):
             raise TypeError("a Stream needs the Packing of its tokens")
         if cache is not None and not self.causal:
             raise ValueError("only a causal block can use a key-value cache")
+        inferring = not (
+            torch.compiler.is_compiling() or torch.is_grad_enabled() or self.training or x.dropout
+        )
+        if inferring and rows is None and (out := try_block(self, x.x, x.residual, mask, cache)):
+            return Stream(*out)
         if self.checkpointing and cache is None and torch.is_grad_enabled():
             out = checkpoint(self._step, *x, mask, None, rows, use_reentrant=False)
         else:

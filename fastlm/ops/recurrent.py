@@ -74,7 +74,7 @@ class _Recurrent(torch.autograd.Function):
             found = differentiable_gradients(lambda *x: _reference(extras, ctx.settings, *x), tensors, grads)
             return None, None, None, *found
         wanted, (inputs, _, _, *weights) = list(ctx.needs_input_grad[3:]), tensors
-        rest = (inputs, weights, wanted, *extras, *ctx.settings)
+        rest: Any = (inputs, weights, wanted, *extras, *ctx.settings)
         results = iter(recurrent_backward(ctx.backend, list(grads), list(tape), *rest))
         found = [
             cast(next(results), x.dtype) if want else None for x, want in zip(tensors, wanted, strict=True)
