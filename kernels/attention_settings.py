@@ -49,8 +49,8 @@ HALF = {
 }
 # Without TF32, float32 products run on the ordinary cores with both operands in registers.
 _FLOAT32 = {
-    64: Settings(Tile(32, 32, 8, 2), Tile(32, 32, 4, 2), Tile(32, 32, 8, 2)),
-    128: Settings(Tile(32, 16, 8, 2), Tile(16, 16, 8, 2), Tile(16, 16, 8, 2)),
+    64: Settings(Tile(16, 16, 4, 2), Tile(32, 32, 4, 2), Tile(32, 32, 8, 2)),
+    128: Settings(Tile(16, 16, 8, 2), Tile(16, 16, 8, 2), Tile(16, 16, 8, 2)),
     256: Settings(Tile(16, 16, 8, 2), Tile(16, 16, 8, 2), Tile(16, 16, 8, 1)),
 }
 _TF32 = {

@@ -63,7 +63,7 @@ def power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> Any:
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *args: Any, **options: Any) -> Any:
     """Runs `kernel` on the device of its first argument and on that device's current stream.
 
     Returns Triton's compiled kernel; None under the interpreter, and for an empty grid, which runs nothing.

@@ -193,8 +193,8 @@ def _statistics(x: Tensor, grad: Tensor | None, weight: Tensor | None, eps: floa
     if x.shape[1] <= _WIDEST_TILE:
         return None
     statistics = x.new_empty(len(x), 4, dtype=torch.float32)
-    arguments = (x, grad, weight, statistics, float(eps), *x.shape)
-    launch(_wide_statistics, (len(x),), *arguments, COLUMNS=_WIDEST_TILE, num_warps=8)
+    arguments = (grad, weight, statistics, float(eps), *x.shape)
+    launch(_wide_statistics, (len(x),), x, *arguments, COLUMNS=_WIDEST_TILE, num_warps=8)
     return statistics
 
 

@@ -5,6 +5,7 @@ import torch
 
 import fastlm
 from fastlm.kernels import attention, launch
+from fastlm.kernels.attention_settings import Settings, Tile
 from tests.kernels.agreement import DEVICE, assert_agrees, randn
 
 THREE_STEPS = ["attend", "query_gradients", "key_gradients"]
@@ -88,6 +89,7 @@ def test_wholly_masked_tiles_are_skipped(monkeypatch):
     from triton.runtime.interpreter import interpreter_builder
 
     products = []
+    monkeypatch.setattr(attention, "settings_for", lambda *_: Settings(*[Tile(32, 32, 4, 2)] * 3))
     dot = interpreter_builder.create_dot
     monkeypatch.setattr(interpreter_builder, "create_dot", lambda *x: products.append(1) or dot(*x))
     check(128, 128, torch.float32, key_mask=mask_of(128, [(32, 96)]), causal=True)

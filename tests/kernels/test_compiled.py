@@ -59,7 +59,7 @@ def row_ops(width, dtype, rows=64):
 
 def loss(vocabulary, dtype):
     hidden, weight = leaf(2, 16, dtype=dtype), leaf(vocabulary, 16, dtype=dtype)
-    fastlm.linear_cross_entropy(hidden, weight, torch.tensor([0, 1]))
+    fastlm.linear_cross_entropy(hidden, weight, torch.tensor([0, 0]))
 
 
 def update(dtype, norm_type=2, amsgrad=False):
