@@ -95,7 +95,7 @@ class GPT(Transformer):
             if labels is not None:
                 out["loss"] = self.lm_loss(hidden, _next_tokens(labels, packing), num_items_in_batch)
             if self.config.lm_head and not (self.training and labels is not None):
-                weights = list((self.output or self.tokens).parameters())
+                weights = [self.tokens.weight, *(self.output.parameters() if self.output else ())]
                 out["logits"] = defer(lambda: packing.unpack(self.lm_logits(hidden)), *weights)
                 out["next_token_logits"] = defer(lambda: self.lm_logits(hidden[packing.ends()[1]]), *weights)
         out["last_hidden_state"] = packing.unpack(hidden)
