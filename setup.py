@@ -27,7 +27,7 @@ def instruction_sets() -> dict[str, str]:
     """Compiler flags for each set, oldest first."""
     sets = {"baseline": "-DFASTLM_VECTOR_BYTES=16"}
     if platform.machine() == "x86_64":
-        avx2 = "-mavx2 -mfma -mtune=haswell"
+        avx2 = "-mavx2 -mfma -mprfchw -mtune=haswell"
         wide = "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mtune=skylake-avx512 -mprefer-vector-width=512"
         avx512 = avx2 if EMULATE else f"{avx2} {wide}"
         sets["avx2"] = f"{avx2} -DFASTLM_VECTOR_BYTES=32"

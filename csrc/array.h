@@ -8,8 +8,7 @@ namespace fastlm {
 enum class DType { kFloat32, kFloat64, kBFloat16, kFloat16, kInt64, kInt8, kBool };
 
 constexpr int64_t size_of(DType dtype) {
-  constexpr int64_t kSizes[] = {4, 8, 2, 2, 8, 1, 1};
-  return kSizes[static_cast<int>(dtype)];
+  return 0x1182284 >> 4 * static_cast<int>(dtype) & 15;  // a digit for each, the first on the right
 }
 
 template <class R>

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <exception>
 #include <thread>
+#include <vector>
 
 #include "array.h"
 
@@ -73,13 +74,22 @@ void parallel([[maybe_unused]] int threads, Body&& body) {
   body(0, 1);
 }
 
-// Runs body(task) for each task, handing them out in order as threads come free.
+// Runs body(task) for each task. Neighbouring tasks share cache lines, so each thread works through its own
+// run of them before it helps the others.
 template <class Body>
 void each_task(int threads, int64_t tasks, Body&& body) {
-  std::atomic<int64_t> next = 0;
-  parallel(threads_for(threads, tasks, 1), [&](int, int) {
+  struct alignas(128) Counter {
+    std::atomic<int64_t> taken = 0;
+  };
+  threads = threads_for(threads, tasks, 1);
+  std::vector<Counter> counters(threads);
+  parallel(threads, [&](int index, int count) {
     [[maybe_unused]] FlushDenormals flush;
-    for (int64_t task = next++; task < tasks; task = next++) body(task);
+    for (int turn = 0; turn < count; ++turn) {
+      const int owner = (index + turn) % count;
+      const Range run = share(tasks, owner, count);
+      for (int64_t task; (task = run.begin + counters[owner].taken++) < run.end;) body(task);
+    }
   });
 }
 

@@ -28,6 +28,13 @@ int useful_threads(int threads, const AttentionInputs& in) {
   return threads_for(threads, scores * in.q.size[3], kGrain);
 }
 
+// A head's rows are usually short pieces of long ones.
+template <bool kToWrite = false>
+void prefetch_rows(const Matrix& m, int64_t first, int64_t count) {
+  for (int64_t row = first; row < std::min(first + count, m.rows); ++row)
+    prefetch<kToWrite>(m.row(row), {0, m.cols});
+}
+
 // One head of one sequence. Its keys and values are only the real ones, so a masked one is never read.
 template <class R>
 class Head {
@@ -72,6 +79,7 @@ class Head {
   void scatter(const R* grads, int64_t stride, In to) const {
     const Matrix rows = by_key(to);
     for (int64_t key = 0, real = 0; key < rows.rows; ++key) {
+      prefetch_rows<true>(rows, key + 8, 1);
       if (real < count_ && positions_[real] == key) {
         copy<R>(Span(grads + real++ * stride), rows.row(key), {0, rows.cols});
       } else {
@@ -160,6 +168,8 @@ void forward_head(const AttentionInputs& in, int64_t index, int64_t part, int64_
       keys.multiply_block(head.q.take_rows({first, first + rows}), 0, {key, key + width},
                           {scores, kScoreStride});
       for (int64_t r = 0; r < rows; ++r) {
+        if (key == 0)
+          prefetch_rows<true>(out, first + r, 1), prefetch_rows(head.q, first + r + parts * block, 1);
         R* row = scores + r * kScoreStride;
         const int64_t seen = std::clamp<int64_t>(head.visible(first + r) - key, 0, width);
         const R shrink = softmax_step<R>(row, seen, in.scale, peaks[r], totals[r], head.dropout(first + r),
@@ -224,12 +234,17 @@ void backward_head(const AttentionInputs& in, int64_t index, In grad, In grad_q,
       keys_across.multiply_block(q, 0, {key, key + width}, {scores, kScoreStride});
       values_across.multiply_block(grad_out, 0, {key, key + width}, {grads, kScoreStride});
       for (int64_t r = 0; r < rows; ++r) {
+        if (key == 0) {
+          prefetch_rows<true>(to_q, first + r, 1);
+          for (const Matrix* next : {&head.q, &upstream, &out}) prefetch_rows(*next, first + r + block, 1);
+        }
         R *score_row = scores + r * kScoreStride, *grad_row = grads + r * kScoreStride;
         const int64_t seen = std::clamp<int64_t>(head.visible(first + r) - key, 0, width);
         softmax_gradient<R>(score_row, grad_row, seen, in.scale, head.log_sums[first + r], mean_grads[r],
                             head.dropout(first + r), head.positions() + key);
         clear_hidden(score_row, seen, width);
-        clear_hidden(grad_row, seen, width);
+        // A lone key's weight is 1 whatever its score; computing that gradient would leave only rounding.
+        clear_hidden(grad_row, head.visible(first + r) == 1 ? 0 : seen, width);
       }
       const Matrix weights = matrix_of(scores, rows, width, kScoreStride),
                    slopes = matrix_of(grads, rows, width, kScoreStride);

@@ -8,23 +8,41 @@ namespace fastlm::FASTLM_ISA {
 namespace {
 
 // Sums are kept in float over runs this short, and in double between them.
-constexpr int64_t kRun = 1024;
+constexpr int64_t kRun = 64 * kLanes<float>;
 
-template <class R>
-double power_sum(Span x, int64_t size, bool squares) {
-  if (squares) return sum_over<R>(size, [=](Lanes<R> at) { return load(x, at) * load(x, at); });
-  return sum_over<R>(size, [=](Lanes<R> at) { return abs(load(x, at)); });
+template <class V>
+FASTLM_INLINE V power(V x, bool squares) {
+  return squares ? x * x : abs(x);
 }
 
-double power_sum(Span x, Range elements, bool squares) {
+// The sum over `count` runs that lie `apart`, given `quick`, the same sum taken in float.
+double checked_sum(double quick, Span x, int64_t size, int count, int64_t apart, bool squares) {
+  // Outside these bounds float may have overflowed, or lost small terms to underflow.
+  if (x.dtype != DType::kFloat64 && quick > 1e-30 && quick < 1e37) return quick;
   double total = 0;
-  for (int64_t begin = elements.begin; begin < elements.end; begin += kRun) {
-    const int64_t size = std::min(kRun, elements.end - begin);
-    const double sum = x.dtype == DType::kFloat64 ? 0 : power_sum<float>(x + begin, size, squares);
-    // Outside these bounds float may have overflowed, or lost small terms to underflow.
-    total += sum > 1e-30 && sum < 1e37 ? sum : power_sum<double>(x + begin, size, squares);
+  for (int i = 0; i < count; ++i) {
+    total +=
+        sum_over<double>(size, [=](Lanes<double> at) { return power(load(x, at + i * apart), squares); });
   }
   return total;
+}
+
+double power_sum(Span x, int64_t size, bool squares) {
+  const int64_t apart = size / (kStreams * kLanes<float>)*kLanes<float>;
+  double total = 0;
+  for (int64_t begin = 0; begin < apart; begin += kRun) {
+    const int64_t end = std::min(apart, begin + kRun);
+    const float quick = with_reader<float>(x.dtype, [=](auto whole) {
+      Floats sums[kStreams] = {};
+      for (int64_t i = begin; i < end; i += kLanes<float>) {
+        FASTLM_UNROLL
+        for (int s = 0; s < kStreams; ++s) sums[s] += power(whole(x, i + s * apart), squares);
+      }
+      return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    });
+    total += checked_sum(quick, x + begin, end - begin, kStreams, apart, squares);
+  }
+  return total + checked_sum(0, x + kStreams * apart, size - kStreams * apart, 1, 0, squares);
 }
 
 // The bits of non-negative floats are ordered like integers, with NaN on top.
@@ -46,7 +64,7 @@ double gradient_norm(int threads, const Tensors& tensors, double norm_type) {
     const Span x = tensors[tensor].data;
     const double value =
         is_max ? with_real(x.dtype, [&](auto real) { return largest<decltype(real)>(x, elements); })
-               : power_sum(x, elements, norm_type == 2);
+               : power_sum(x + elements.begin, elements.size(), norm_type == 2);
     partial[thread] = combine(partial[thread], value);
   });
   const double total = std::accumulate(partial.begin(), partial.end(), 0.0, combine);
@@ -60,7 +78,13 @@ void scale_gradients(int threads, const Tensors& tensors, double factor) {
     each_piece(threads, tensors, [&](int, size_t tensor, Range elements) {
       const Span x = tensors[tensor].data;
       const R scale = static_cast<R>(factor);
-      each_vector<R>(elements, [=](Lanes<R> at) { store(x, at, load(x, at) * scale); });
+      const auto rescale = [=](Lanes<R> at) { store(x, at, load(x, at) * scale); };
+      const int64_t apart = elements.size() / (kStreams * kLanes<R>)*kLanes<R>;
+      each_vector<R>({elements.begin, elements.begin + apart}, [=](Lanes<R> at) {
+        FASTLM_UNROLL
+        for (int s = 0; s < kStreams; ++s) rescale(at + s * apart);
+      });
+      each_vector<R>({elements.begin + kStreams * apart, elements.end}, rescale);
     });
   });
 }

@@ -4,49 +4,60 @@
 namespace fastlm::FASTLM_ISA {
 namespace {
 
-// Dot products of kRows rows with kCols contiguous columns.
-template <class R, int kRows, int kCols>
-[[gnu::noinline]] void dot_tile(const R* left, int64_t row_step, const Matrix columns, Target<R> out) {
+// Dot products of kRows rows with kCols contiguous columns that lie `apart`. `whole` reads a whole vector.
+template <class R, int kRows, int kCols, class ReadWhole>
+FASTLM_INLINE void dot_tile(const R* left, int64_t row_step, const Matrix& columns, int64_t first,
+                            int64_t apart, Target<R> out, ReadWhole whole) {
+  const Span top = columns.row(first);
+  const int64_t step = apart * columns.row_stride, depth = columns.cols,
+                rounded = depth / kLanes<R> * kLanes<R>;
   Vec<R> sums[kRows][kCols] = {};
-  const auto accumulate = [&](const Span first) {
-    each_vector<R>(columns.cols, [&sums, left, row_step, first, stride = columns.row_stride](Lanes<R> at) {
-      FASTLM_UNROLL
-      for (int c = 0; c < kCols; ++c) {
-        const Vec<R> column = load(first, at + c * stride);
-        FASTLM_UNROLL
-        for (int r = 0; r < kRows; ++r) sums[r][c] += load(left + r * row_step, at) * column;
-      }
-    });
-  };
-  // Naming the usual dtype takes its test out of the loop.
-  columns.data.dtype == kDTypeOf<R> ? accumulate(Span(columns.data.as<R>())) : accumulate(columns.data);
-  FASTLM_UNROLL
-  for (int r = 0; r < kRows; ++r) {
+  // The partial vector goes first, so that no call finds the sums in registers.
+  if (const Lanes<R> last = lanes_at<R>(rounded, depth); last.count) {
+    Vec<R> ends[kCols], inputs[kRows];
+    for (int c = 0; c < kCols; ++c) ends[c] = load(top, last + c * step);
+    for (int r = 0; r < kRows; ++r) inputs[r] = load(left + r * row_step, last);
+    FASTLM_UNROLL
+    for (int i = 0; i < kRows * kCols; ++i) sums[i / kCols][i % kCols] = inputs[i / kCols] * ends[i % kCols];
+  }
+  for (int64_t k = 0; k < rounded; k += kLanes<R>) {
     FASTLM_UNROLL
     for (int c = 0; c < kCols; ++c) {
-      out.data[r * out.stride + c] =
-          sum_lanes(sums[r][c]) + (out.start ? out.start[r * out.start_stride + c] : 0);
+      const Vec<R> column = whole(top, k + c * step);
+      FASTLM_UNROLL
+      for (int r = 0; r < kRows; ++r) sums[r][c] += read<R>(left + r * row_step + k) * column;
     }
+  }
+  FASTLM_UNROLL
+  for (int i = 0; i < kRows * kCols; ++i) {
+    const Target<R> to = out.at(i / kCols, first + i % kCols * apart);
+    *to.data = sum_lanes(sums[i / kCols][i % kCols]) + (to.start ? *to.start : 0);
   }
 }
 
-template <class R, int kCols, int kRows = 3>
-void dot_column_of_tiles(const Tiles<R>& left, int64_t row, const Matrix& columns, Target<R> out) {
-  for (; row + kRows <= left.rows; row += kRows) {
-    dot_tile<R, kRows, kCols>(left.data + row * left.row_step, left.row_step, columns, out.at(row, 0));
+template <class R, int kCols, class ReadWhole>
+[[gnu::noinline]] void dot_columns(const Tiles<R> left, const Matrix columns, const Target<R> out,
+                                   ReadWhole whole) {
+  const int64_t apart = columns.rows / kCols, done = apart * kCols;
+  for (int64_t first = 0; first < apart; ++first) {
+    int64_t row = 0;
+    for (; row + 2 <= left.rows; row += 2) {
+      dot_tile<R, 2, kCols>(left.data + row * left.row_step, left.row_step, columns, first, apart,
+                            out.at(row, 0), whole);
+    }
+    if (row < left.rows)
+      dot_tile<R, 1, kCols>(left.data + row * left.row_step, 0, columns, first, apart, out.at(row, 0), whole);
   }
-  if constexpr (kRows > 1) dot_column_of_tiles<R, kCols, kRows - 1>(left, row, columns, out);
+  if constexpr (kCols > 1) {
+    if (done < columns.rows)
+      dot_columns<R, 1>(left, columns.take_rows({done, columns.rows}), out.at(0, done), whole);
+  }
 }
 
 template <class R>
 void multiply_columns(const Tiles<R>& left, const Matrix& columns, Target<R> out) {
-  constexpr int kCols = 4;
-  int64_t c = 0;
-  for (; c + kCols <= columns.rows; c += kCols) {
-    dot_column_of_tiles<R, kCols>(left, 0, columns.take_rows({c, c + kCols}), out.at(0, c));
-  }
-  for (; c < columns.rows; ++c)
-    dot_column_of_tiles<R, 1>(left, 0, columns.take_rows({c, c + 1}), out.at(0, c));
+  with_reader<R>(columns.data.dtype,
+                 [&](auto whole) { dot_columns<R, kStreams>(left, columns, out, whole); });
 }
 
 // Adds multiples of kDepth contiguous rows of `right` to every row of the result.

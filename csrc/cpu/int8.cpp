@@ -64,17 +64,14 @@ FASTLM_INLINE void add_dots(const Rounded& x, int64_t row, const int8_t* weights
   };
   int64_t k = depth.begin;
   for (; k + kStep <= depth.end; k += kStep) {
-    add(k, [](const int8_t* from) {
-      __builtin_prefetch(from + kPrefetchBytes);
-      return read_int8_pairs(from);
-    });
+    add(k, [](const int8_t* from) { return read_int8_pairs(from); });
   }
   if (k < depth.end) add(k, [&](const int8_t* from) { return read_last_pairs(from, depth.end - k); });
   FASTLM_UNROLL
   for (int c = 0; c < kCols; ++c) totals[c] += static_cast<float>(sum_lanes(sums[c]));
 }
 
-// The weights are read as kCols long streams, which memory serves faster than one.
+// The weights are read as kCols distant streams.
 template <int kCols>
 [[gnu::flatten]] void multiply_dots(const Rounded& x, const Matrix& weights, const float* scales,
                                     Target<float> out) {
@@ -138,7 +135,7 @@ void int8_linear(int threads, In x, In weights, In row_scales, In column_scales,
       Scratch scratch;
       const Rounded inputs = round_rows(x.matrix().take_rows(rows), column_scales.data.as<float>(), scratch);
       const Target<float> all{result.data.as<float>(), result.row_stride, bias.data.as<float>()};
-      const auto multiply = rows.size() <= kDotRows ? multiply_dots<4> : multiply_tiles;
+      const auto multiply = rows.size() <= kDotRows ? multiply_dots<kStreams> : multiply_tiles;
       multiply(inputs, weights.matrix().take_rows(cols), row_scales.data.as<float>() + cols.begin,
                all.at(rows.begin, cols.begin));
     });

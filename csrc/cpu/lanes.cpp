@@ -66,7 +66,7 @@ Vec<R> load_any(Span from, int64_t index, int count) {
 }
 
 template <class R>
-void store_any(Span to, int64_t index, int count, Vec<R> values) {
+void store_any(Span to, int64_t index, int count, const Vec<R>& values) {
   char* data = (to + index).data;
   switch (to.dtype) {
     case DType::kFloat64:
@@ -82,7 +82,7 @@ void store_any(Span to, int64_t index, int count, Vec<R> values) {
 
 template Vec<float> load_any<float>(Span, int64_t, int);
 template Vec<double> load_any<double>(Span, int64_t, int);
-template void store_any<float>(Span, int64_t, int, Vec<float>);
-template void store_any<double>(Span, int64_t, int, Vec<double>);
+template void store_any<float>(Span, int64_t, int, const Vec<float>&);
+template void store_any<double>(Span, int64_t, int, const Vec<double>&);
 
 }  // namespace fastlm::FASTLM_ISA

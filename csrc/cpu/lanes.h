@@ -55,7 +55,7 @@ FASTLM_INLINE Words to_bfloat16(Floats x) {
 template <class R>
 Vec<R> load_any(Span from, int64_t index, int count);
 template <class R>
-void store_any(Span to, int64_t index, int count, Vec<R> values);
+void store_any(Span to, int64_t index, int count, const Vec<R>& values);
 
 template <class R>
 FASTLM_INLINE Vec<R> load(Span from, Lanes<R> at) {
@@ -80,7 +80,7 @@ FASTLM_INLINE void store(Span to, Lanes<R> at, Vec<R> values) {
       }
     }
   }
-  store_any<R>(to, at.index, at.count, values);
+  store_any<R>(to, at.index, at.count, Vec<R>(values));  // a copy, so that only this path needs it in memory
 }
 
 template <class R>
@@ -90,6 +90,28 @@ FASTLM_INLINE Vec<R> load(const R* from, Lanes<R> at) {
 template <class R>
 FASTLM_INLINE void store(R* to, Lanes<R> at, Vec<R> values) {
   store(Span(to), at, values);
+}
+
+// Calls body(whole), where whole(span, index) loads a whole vector of `dtype`. A loop that keeps sums in
+// registers needs this: `load` may make a call, and would force them into memory.
+template <class R, class Body>
+FASTLM_INLINE auto with_reader(DType dtype, Body&& body) {
+  if (dtype == kDTypeOf<R>) return body([](Span from, int64_t i) { return read<R>(from.as<R>() + i); });
+  if constexpr (std::is_same_v<R, float>) {
+    if (dtype == DType::kBFloat16)
+      return body([](Span from, int64_t i) { return from_bfloat16(read<R>(from.as<uint16_t>() + i)); });
+  }
+  return body([](Span from, int64_t i) { return load_any<R>(from, i, kLanes<R>); });
+}
+
+// Memory serves several distant streams about twice as fast as one.
+constexpr int kStreams = 4;
+
+// Asks for lines that a kernel will soon need, where they lie too scattered for the processor to foresee.
+template <bool kToWrite = false>
+FASTLM_INLINE void prefetch(Span from, Range elements) {
+  const char *line = (from + elements.begin).data, *end = (from + elements.end).data;
+  for (; line < end; line += 64) __builtin_prefetch(line, kToWrite);
 }
 
 template <class R>

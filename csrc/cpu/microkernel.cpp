@@ -5,10 +5,10 @@
 namespace fastlm::FASTLM_ISA {
 namespace {
 
-template <Word kWord, class V>
-FASTLM_INLINE V multiply_add(V sum, V a, V b) {
+template <Word kWord, class Sum, class V>
+FASTLM_INLINE Sum multiply_add(Sum sum, V a, V b) {
   if constexpr (kWord == Word::kInt16Pair) {
-    return V(add_int16_pairs(Ints(sum), Ints(a), Ints(b)));
+    return add_int16_pairs(sum, Ints(a), Ints(b));
   } else if constexpr (kWord == Word::kBFloat16Pair) {
     return add_bfloat16_pairs(sum, a, b);
   } else {
@@ -29,12 +29,13 @@ template <class R, Word kWord, int kRows, int kVectors>
   const R *left = tile.left, *right = tile.right;
   const int64_t row_step = tile.row_step, word_step = tile.word_step, panel_step = tile.panel_step;
   const Target<R> out = tile.out;
-  Vec<R> sums[kRows][kVectors];
+  using Sum = std::conditional_t<kWord == Word::kInt16Pair, Ints, Vec<R>>;
+  Sum sums[kRows][kVectors];
   FASTLM_UNROLL
   for (int r = 0; r < kRows; ++r) {
     FASTLM_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = Vec<R>{};
+      sums[r][v] = Sum{};
       if (v * FASTLM_VECTOR_BYTES % 64 == 0) __builtin_prefetch(out.data + r * out.stride + v * kLanes<R>, 1);
     }
   }
@@ -63,9 +64,9 @@ template <class R, Word kWord, int kRows, int kVectors>
   for (int r = 0; r < kRows; ++r) {
     FASTLM_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      if constexpr (kWord == Word::kInt16Pair) sums[r][v] = __builtin_convertvector(Ints(sums[r][v]), Floats);
-      if (out.start) sums[r][v] += read<R>(out.start + r * out.start_stride + v * kLanes<R>);
-      write<R>(out.data + r * out.stride + v * kLanes<R>, sums[r][v]);
+      Vec<R> total = __builtin_convertvector(sums[r][v], Vec<R>);
+      if (out.start) total += read<R>(out.start + r * out.start_stride + v * kLanes<R>);
+      write<R>(out.data + r * out.stride + v * kLanes<R>, total);
     }
   }
 }

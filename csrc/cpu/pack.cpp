@@ -20,14 +20,15 @@ FASTLM_INLINE Vec<R> words_across(const Matrix& m, bool paired, int64_t word, La
 // Writes strips `width` columns wide. A strip narrower than a vector spills into what is written next.
 template <class R, int kWidth>
 [[gnu::flatten]] void pack_strips(const Matrix m, bool paired, int64_t words, int64_t strip_step, R* to) {
-  constexpr int64_t kStreams = 8;  // rows read side by side: few enough for the prefetcher to follow
+  constexpr int64_t kBand = 8;  // rows read side by side, while the next band is asked for
   constexpr int kReach = round_up(kWidth, kLanes<R>);
-  for (int64_t first = 0; first < words; first += kStreams) {
-    const int64_t last = std::min(words, first + kStreams);
+  for (int64_t first = 0; first < words; first += kBand) {
+    const int64_t last = std::min(words, first + kBand);
     R* strip = to;
     for (int64_t col = 0; col < m.cols; col += kWidth, strip += strip_step) {
       const auto copy_strip = [&](auto lanes) {
         for (int64_t k = first; k < last; ++k) {
+          prefetch(m.row((k + kBand) << paired), {col, col + kWidth});
           FASTLM_UNROLL
           for (int c = 0; c < kWidth; c += kLanes<R>) {
             write<R>(strip + k * kWidth + c, words_across<R>(m, paired, k, lanes(col + c)));
@@ -92,6 +93,7 @@ Tiles<R> pack_left(const Matrix& left, bool paired, Scratch& scratch) {
   R* data = scratch.take<R>(left.rows * row_step);
   for (int64_t r = 0; r < left.rows; ++r) {
     R* row = data + r * row_step;
+    prefetch(left.row(r + 2), {0, std::min<int64_t>(left.cols, 512)});
     if (words > 0) row[words - 1] = 0;  // the second half of an odd pair
     copy<R>(left.row(r), Span(row, paired ? DType::kBFloat16 : kDTypeOf<R>), {0, left.cols});
   }

@@ -33,8 +33,9 @@ FASTLM_INLINE Ints add_int16_pairs(Ints sum, Ints a, Ints b) {
 #elif FASTLM_PAIR_BYTES == 64
   return sum + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 #elif FASTLM_PAIR_BYTES == 32
-  sum += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-  asm("" : "+x"(sum));  // or GCC reorders the integer sums of an unrolled loop, and runs out of registers
+  // Left to itself, GCC does a tile's multiplications first and runs out of registers.
+  Ints product;
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
   return sum;
 #elif FASTLM_PAIR_BYTES == 16
   return sum + Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));

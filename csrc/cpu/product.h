@@ -31,9 +31,6 @@ constexpr bool is_paired(DType dtype) { return kHasPairs && dtype == DType::kBFl
 // What each element of a packed operand holds.
 enum class Word { kReal, kBFloat16Pair, kInt16Pair };
 
-// How far ahead a kernel that streams weights from memory asks for them.
-constexpr int64_t kPrefetchBytes = 1024;
-
 // Where a product goes. Each row starts from the matching row of `start`, or without one from zero.
 template <class R>
 struct Target {

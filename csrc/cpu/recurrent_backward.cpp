@@ -42,6 +42,7 @@ class Backpropagator {
       const auto each_row = [&](void (Backpropagator::*visit)(int64_t, int64_t)) {
         for (int64_t row = rows.begin; row < rows.end; ++row) (this->*visit)(step.first_token + row, row);
       };
+      ahead_ = me_.ahead(position, position - 1);
       each_row(&Backpropagator::collect);
       if (w_.hr) {
         me_.meet();
@@ -70,6 +71,7 @@ class Backpropagator {
     R* state = grad_h(row);
     const R clip = static_cast<R>(layer_.walk.proj_clip);
     const Span output = layer_.grad_outputs.at(token, d_), projected = grads_.projected.at(d_, token);
+    prefetch(layer_.grad_outputs.at(token + ahead_, d_), outputs_);
     const Span unclipped = tape_.unclipped.at(d_, token);
     each_vector<R>(outputs_, [=](Lanes<R> at) {
       Vec<R> total = load(state, at) + load(output, at);
@@ -80,7 +82,7 @@ class Backpropagator {
   }
 
   void through_cell(int64_t token, int64_t row) {
-    cell_({layer_.units, static_cast<R>(layer_.walk.cell_clip), layer_.gates.at(d_, token),
+    cell_({layer_.units, ahead_, static_cast<R>(layer_.walk.cell_clip), layer_.gates.at(d_, token),
            grads_.gates.at(d_, token), grads_.recurrent.at(d_, token),
            tape_.kept.at(d_, token).template as<R>(), w_.hr ? spare(row) : grad_h(row), grad_c(row)},
           units_);
@@ -121,6 +123,7 @@ class Backpropagator {
   const Weights& w_;
   const Range units_, outputs_;  // this member's slices of H and of P
   void (*const cell_)(const BackwardRow<R>&, Range);
+  int64_t ahead_ = 0;
   Scratch scratch_;
   Operand<R> recurrence_, projection_;
   const R* gain_ = nullptr;

@@ -53,6 +53,7 @@ class Walker {
       if (rows.size() == 0) return;
       const Matrix previous =
           tape_.previous ? by_row(tape_.previous, step) : mine(layer_.previous, 2 * d_ + position % 2);
+      ahead_ = me_.ahead(position, position + 1);
       enter(step, rows, previous);
       me_.meet();
       recur(previous.take_rows(rows), rows);
@@ -82,6 +83,8 @@ class Walker {
   void enter(const Step& step, Range rows, const Matrix& previous) {
     const bool* restart = layer_.walk.restart.at(d_, step.first_token).template as<bool>();
     for (int64_t row = rows.begin; row < rows.end; ++row) {
+      prefetch<true>(layer_.outputs.at(step.first_token + row, d_), outputs_);
+      prefetch<true>(tape_.previous.at(d_, step.first_token + ahead_ + row), outputs_);
       R* state = h(row);
       if (restart && restart[row]) {
         std::fill(state + outputs_.begin, state + outputs_.end, 0);
@@ -115,7 +118,7 @@ class Walker {
 
   void activate(int64_t token, int64_t row, Span hidden) {
     const R* recurrent = gain_ ? normalise(token, product(row)) : product(row);
-    cell_({layer_.units, static_cast<R>(layer_.walk.cell_clip), static_cast<bool>(tape_.previous),
+    cell_({layer_.units, ahead_, static_cast<R>(layer_.walk.cell_clip), static_cast<bool>(tape_.previous),
            layer_.gates.at(d_, token), recurrent, tape_.kept.at(d_, token).template as<R>(),
            w_.hr ? unprojected_ : h(row), c(row)},
           units_);
@@ -143,6 +146,7 @@ class Walker {
   const int64_t gate_width_;
   const Range units_, outputs_;  // this member's slices of H and of P
   void (*const cell_)(const ForwardRow<R>&, Range);
+  int64_t ahead_ = 0;
   Scratch scratch_;
   std::vector<std::pair<Range, Operand<R>>> blocks_;  // its columns of the product: a block for each gate
   Operand<R> projection_;

@@ -25,6 +25,11 @@ struct Member {
   Range slice(int64_t size) const {
     return share(size, index, count, kPanel<R>);
   }
+  // How many tokens a row's step at `next` lies from that at `position`.
+  int64_t ahead(int64_t position, int64_t next) const {
+    const Step step = schedule.at(next, reverse);
+    return step.rows ? step.first_token - schedule.at(position, reverse).first_token : 0;
+  }
   // The job's rows that are active at a step.
   Range active(const Step& step) const { return {rows.begin, std::clamp(step.rows, rows.begin, rows.end)}; }
 };

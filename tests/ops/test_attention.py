@@ -29,7 +29,7 @@ def test_accuracy(target, dtype, causal):
 
 @pytest.mark.parametrize("dim", [1, 26, 80, 192, 256])
 def test_head_sizes(target, dim):
-    inputs = randn(target, torch.float32, *[(1, 1, 19, dim)] * 3)
+    inputs = randn(target, torch.float32, *[(1, 1 if target.interpreted and dim > 1 else 8, 19, dim)] * 3)
     assert_accurate(fastlm.attention, inputs, sdpa())
 
 
