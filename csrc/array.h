@@ -5,7 +5,8 @@
 
 namespace fastlm {
 
-enum class DType { kFloat32, kFloat64, kBFloat16, kFloat16, kInt64, kInt8, kBool };
+// 64 bits wide, so that a Span has no padding: copying one with padding stalls the loop that it is in.
+enum class DType : int64_t { kFloat32, kFloat64, kBFloat16, kFloat16, kInt64, kInt8, kBool };
 
 constexpr int64_t size_of(DType dtype) {
   return 0x1182284 >> 4 * static_cast<int>(dtype) & 15;  // a digit for each, the first on the right

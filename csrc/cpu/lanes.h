@@ -112,10 +112,14 @@ template <bool kToWrite = false>
 FASTLM_INLINE void prefetch(Span from, Range elements) {
   const char *line = (from + elements.begin).data, *end = (from + elements.end).data;
   for (; line < end; line += 64) __builtin_prefetch(line, kToWrite);
+  asm volatile("");  // or GCC drops calls of a function that only prefetches
 }
 
 template <class R>
 void copy(Span from, Span to, Range range) {
+  if (from.dtype == kDTypeOf<R> && to.dtype == kDTypeOf<R>) {
+    return each_vector<R>(range, [from = from.as<R>(), to = to.as<R>()](Lanes<R> at) { store(to, at, load(from, at)); });
+  }
   each_vector<R>(range, [=](Lanes<R> at) { store(to, at, load(from, at)); });
 }
 

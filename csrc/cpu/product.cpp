@@ -81,7 +81,8 @@ void Operand<R>::multiply(const Matrix& left, int64_t first_row, Range cols, Tar
     Panels<R> block = panels_;
     block.words = ceil_div(depth.size(), per_word);
     const R* top = panels_.data + (first_row + depth.begin) / per_word * kPanel<R>;
-    each_block(cols, block_cols<R>(block.words), kPanel<R>, [&](Range part) {
+    const int64_t width = left.rows > kTileRows ? block_cols<R>(block.words) : cols.size();
+    each_block(cols, width, kPanel<R>, [&](Range part) {
       block.data = top + part.begin / kPanel<R> * block.panel_step;
       block.cols = part.size();
       multiply_packed(tiles, block, out.at(0, part.begin - cols.begin));
