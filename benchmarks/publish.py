@@ -38,7 +38,8 @@ def _draw(axes: Axes, hardware: str, rows: list[Row]) -> None:
     axes.set_yticks(range(len(rows)), [f"{x.results[0].work} vs {x.results[0].peer}" for x in rows], size=8)
     axes.set(xlim=limits, ylim=(len(rows) - 0.5, -0.5), title=hardware)
     axes.set_xlabel(
-        "fastlm's advantage in time or memory\nbar: mean (orange if short of target); dot: a shape; stroke: target",
+        "fastlm's advantage in time or memory\n"
+        "bar: mean (orange if short of target); dot: a shape; stroke: target",
         size=8,
     )
     axes.axvline(1, color="black", linewidth=0.8)

@@ -118,7 +118,8 @@ FASTLM_INLINE void prefetch(Span from, Range elements) {
 template <class R>
 void copy(Span from, Span to, Range range) {
   if (from.dtype == kDTypeOf<R> && to.dtype == kDTypeOf<R>) {
-    return each_vector<R>(range, [from = from.as<R>(), to = to.as<R>()](Lanes<R> at) { store(to, at, load(from, at)); });
+    return each_vector<R>(
+        range, [from = from.as<R>(), to = to.as<R>()](Lanes<R> at) { store(to, at, load(from, at)); });
   }
   each_vector<R>(range, [=](Lanes<R> at) { store(to, at, load(from, at)); });
 }
