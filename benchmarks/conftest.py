@@ -31,7 +31,6 @@ def _effort(config: pytest.Config) -> Effort:
 def pytest_configure(config: pytest.Config) -> None:
     if config.option.record and (config.option.tiny or "reference" in describe(machine.DEVICE).values()):
         raise pytest.UsageError("--record takes neither --tiny nor a run on the reference backend")
-    config.addinivalue_line("markers", "shapes(tiny, quick, full): the values of a benchmark's `shape`")
     config.stash[_RESULTS] = []
     # pytest-benchmark's own table lacks the peers; it is of use only beside an earlier run.
     config.option.benchmark_quiet = not config.option.benchmark_compare

@@ -1,5 +1,7 @@
 #include "tensors.h"
 
+#include <algorithm>
+
 namespace py = pybind11;
 
 namespace fastlm {
@@ -65,6 +67,8 @@ Array array_of(py::handle tensor) {
   }
   if (x.device_type != kHost && x.device_type != kPinnedHost) throw py::value_error("expected a CPU tensor");
   array.data = {x.data ? x.data + x.byte_offset : nullptr, dtype_of(x)};
+  if (!x.data && std::count(x.sizes, x.sizes + x.axes, 0) == 0)
+    throw py::value_error("a tensor has no storage");
   if (x.axes > Array::kMaxAxes) return flattened(array, x);
   array.axes = x.axes;
   std::copy_n(x.sizes, x.axes, array.size);

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fastlm.ops.adamw import Slot, adamw
+from fastlm.ops.backends import is_lazy
 from fastlm.ops.clip import Gradients, check_limit, clip_factor
 from fastlm.spec import AdamWSettings
 
@@ -45,7 +46,12 @@ class AdamW(torch.optim.AdamW):
             state.update({name: torch.zeros_like(parameter) for name in moments})
         # The count lives beside its parameter, so that skipping a step needs no word from the device.
         state["step"] = state["step"].to(parameter.device, torch.float32)
-        return parameter, grad, state["step"], *(state[name] for name in moments)
+        return (
+            parameter,
+            grad.clone() if is_lazy(grad) else grad,
+            state["step"],
+            *(state[name] for name in moments),
+        )
 
     def _grad_factor(self, grads: list[Tensor]) -> Tensor:
         """Undoes loss scaling and clips; NaN when the step is to be skipped."""

@@ -108,3 +108,11 @@ def test_grad_scaler(unscale_first):
         scaler.update()
     torch.testing.assert_close(parameter, expected)
     assert optimizer.grad_norm.item() == pytest.approx(30**0.5)
+
+
+def test_a_zero_gradient_without_memory():
+    parameter = torch.ones(3, requires_grad=True)
+    (parameter.grad,) = torch.autograd.grad(parameter.sgn().sum(), parameter)
+    assert fastlm.clip_grad_norm_(parameter, 1.0) == 0
+    fastlm.optim.AdamW([parameter], lr=0.5, weight_decay=1.0, max_grad_norm=1.0).step()
+    assert parameter.tolist() == [0.5] * 3

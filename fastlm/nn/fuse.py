@@ -61,6 +61,8 @@ def fuse(model: Model) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"fuse takes a torch.nn.Module, not {type(model).__name__}")
     for module in model.modules():
+        if any(x.is_complex() for x in module.parameters(recurse=False)):
+            continue
         if type(module) in _FUSED:
             module.__class__ = _FUSED[type(module)]
         else:

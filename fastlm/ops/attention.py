@@ -18,6 +18,7 @@ from fastlm.ops.primitive import (
     differentiable_gradients,
     distinct,
     needs_grad,
+    needs_reference,
     primitive,
     unit_stride,
 )
@@ -158,7 +159,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         out, log_sums, key_mask, offsets, seed, *inputs = ctx.saved_tensors
         rest = (key_mask, offsets, seed, *ctx.settings)
-        if torch.is_grad_enabled():
+        if needs_reference(grad):
             return (
                 None,
                 None,

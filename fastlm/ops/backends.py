@@ -85,6 +85,11 @@ def _for_device(forced: str | None, device: str, dtype: torch.dtype) -> str:
     return fall_back(obstacle) if obstacle else name
 
 
+def is_lazy(x: Tensor) -> bool:
+    """Whether its memory is not its values: autograd's zeros have none, and a negation may be pending."""
+    return x._is_zerotensor() or x.is_neg()
+
+
 def choose(x: Tensor, *others: Tensor | None) -> str:
     """The backend for an op whose main input is `x`."""
     if not torch.compiler.is_compiling() and _forced != "reference":
@@ -95,6 +100,8 @@ def choose(x: Tensor, *others: Tensor | None) -> str:
         for tensor in (x, *others):
             if tensor is not None and type(tensor) not in PLAIN_TENSORS:
                 return fall_back(f"fused kernels cannot read a {type(tensor).__name__}")
+            if tensor is not None and is_lazy(tensor):
+                return fall_back("fused kernels cannot read a lazily zero or negated tensor")
     return _for_device(_forced, "cpu" if x.is_cpu else x.device.type, x.dtype)
 
 

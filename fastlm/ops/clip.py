@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable
+from itertools import filterfalse
 from operator import attrgetter
 from typing import Any
 
@@ -77,9 +78,11 @@ class Gradients:
         self._groups: dict[tuple[Any, ...], list[Tensor]] = {}
         self._irregular: list[Tensor] = []
         grads = list({id(grad): grad for grad in grads}.values())
-        if not torch.compiler.is_compiling() and _all_alike(grads):
-            self._groups[grads[0].device, grads[0].dtype, True, None] = grads
-            return
+        if not torch.compiler.is_compiling():
+            grads = list(filterfalse(Tensor._is_zerotensor, grads))  # autograd's zeros have no memory
+            if _all_alike(grads):
+                self._groups[grads[0].device, grads[0].dtype, True, None] = grads
+                return
         for grad in grads:
             if type(grad) is Tensor and grad.layout is torch.strided and grad.is_contiguous():
                 self._groups.setdefault((grad.device, grad.dtype, True, None), []).append(grad)

@@ -8,7 +8,14 @@ from torch import Tensor
 from fastlm.ops.backends import SHAPES_ONLY, choose, launchers
 from fastlm.ops.checks import check_float, check_like
 from fastlm.ops.linear import matmul
-from fastlm.ops.primitive import autocast_dtype, cast, differentiable_gradients, needs_grad, primitive
+from fastlm.ops.primitive import (
+    autocast_dtype,
+    cast,
+    differentiable_gradients,
+    needs_grad,
+    needs_reference,
+    primitive,
+)
 from fastlm.reference import cross_entropy as reference
 from fastlm.spec import wide
 
@@ -83,7 +90,7 @@ def _cross_entropy(
             matmul(backend, logits.t(), x, grad_weight, accumulate=accumulate)
             accumulate = True
         if wanted[2]:
-            grad_bias += logits.sum(0)
+            grad_bias += logits.sum(0, dtype=dtype)
     return results
 
 
@@ -106,7 +113,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         backend, ignore_index, reduction, wanted = ctx.settings
         labels, hidden, weight, bias, *grads = ctx.saved_tensors
         inputs = (hidden, weight, bias)
-        if torch.is_grad_enabled():
+        if needs_reference(grad):
 
             def loss(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
                 return reference.linear_cross_entropy(hidden, weight, bias, labels, ignore_index, reduction)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastlm.ops.backends import choose, launchers
 from fastlm.ops.checks import check_float, check_probability
-from fastlm.ops.primitive import as_rows, constant, primitive
+from fastlm.ops.primitive import as_rows, constant, needs_reference, primitive
 from fastlm.reference import dropout as reference
 
 
@@ -38,7 +38,7 @@ class _Dropout(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         backend, p = ctx.settings
         (seed,) = ctx.saved_tensors
-        if torch.is_grad_enabled():
+        if needs_reference(grad):
             return None, reference.dropout(grad, p, seed), None, None
         return None, _dropout(backend, grad, p, seed), None, None
 

@@ -7,7 +7,14 @@ from torch import Tensor
 
 from fastlm.ops.backends import choose, launchers
 from fastlm.ops.checks import FLOATS, check_float, check_like
-from fastlm.ops.primitive import as_rows, differentiable_gradients, needs_grad, primitive, unit_stride
+from fastlm.ops.primitive import (
+    as_rows,
+    differentiable_gradients,
+    needs_grad,
+    needs_reference,
+    primitive,
+    unit_stride,
+)
 from fastlm.reference import gelu as reference
 from fastlm.spec import wide
 
@@ -39,7 +46,7 @@ class _BiasGelu(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         backend, approximate = ctx.settings
         x, bias = ctx.saved_tensors
-        if torch.is_grad_enabled():
+        if needs_reference(grad):
             return (
                 None,
                 None,

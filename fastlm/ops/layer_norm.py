@@ -14,6 +14,7 @@ from fastlm.ops.primitive import (
     constant,
     differentiable_gradients,
     needs_grad,
+    needs_reference,
     primitive,
     unit_stride,
 )
@@ -101,7 +102,7 @@ class _LayerNorm(torch.autograd.Function):
         backend, eps, p, x_dtype = ctx.settings
         summed, weight, bias, seed = ctx.saved_tensors
         grad_sum: Any
-        if torch.is_grad_enabled():
+        if needs_reference(grad_normed, grad_summed):
             grad_sum, grad_weight, grad_bias = differentiable_gradients(
                 lambda *inputs: reference.layer_norm(inputs[0], inputs[1], inputs[2], eps),
                 (summed, weight, bias),

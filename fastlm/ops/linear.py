@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastlm.ops.backends import SHAPES_ONLY, choose, launchers
 from fastlm.ops.checks import check_float, check_like
-from fastlm.ops.primitive import as_rows, autocast_dtype, cast, needs_grad, primitive
+from fastlm.ops.primitive import as_rows, autocast_dtype, cast, needs_grad, needs_reference, primitive
 
 
 def matmul(
@@ -62,10 +62,10 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         rows = _matrix(grad)
-        run = F.linear if torch.is_grad_enabled() else functools.partial(_linear_forward, "cpu")
+        run = F.linear if needs_reference(grad) else functools.partial(_linear_forward, "cpu")
         grad_x = run(grad, weight.t(), None) if needs_x else None
         grad_weight = None
-        if needs_weight and torch.is_grad_enabled():
+        if needs_weight and needs_reference(grad):
             grad_weight = rows.t() @ _matrix(x)
         elif needs_weight:
             grad_weight = _product("cpu", rows.t(), _matrix(x), weight)
@@ -74,7 +74,8 @@ class _Linear(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """torch.nn.functional.linear, on our microkernel where that is the faster."""
-    if not x.is_cpu or choose(x, weight, bias) != "cpu":
+    dense = x.layout == weight.layout == torch.strided and not (x.is_nested or x.is_complex())
+    if not (dense and x.is_cpu) or choose(x, weight, bias) != "cpu":
         return F.linear(x, weight, bias)
     if dtype := autocast_dtype(x):
         x, weight, bias = cast(x, dtype), cast(weight, dtype), cast(bias, dtype)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastlm.ops.backends import choose, launchers
-from fastlm.ops.primitive import differentiable_gradients, needs_grad
+from fastlm.ops.primitive import differentiable_gradients, needs_grad, needs_reference
 from fastlm.reference import recurrent as reference
 from fastlm.spec import Cell, Weights
 
@@ -39,7 +39,7 @@ class _PlainLayer(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
         saved, kind = ctx.saved_tensors, ctx.kind
         tensors, tape = saved[:-3], saved[-3:]
-        if torch.is_grad_enabled():
+        if needs_reference(*upstream):
             return None, *differentiable_gradients(lambda *x: _reference(kind, *x), tensors, upstream)
         wanted = ctx.needs_input_grad[1:]
         return None, *launchers("cpu", "plain_layer").backward(kind, tensors, tape, upstream, wanted)

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from fastlm.ops.backends import SHAPES_ONLY
+from fastlm.ops.backends import SHAPES_ONLY, is_lazy
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -44,21 +44,36 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return False
 
 
+def needs_reference(*grads: Tensor | None) -> bool:
+    """Whether a backward pass is to be differentiated itself, or has gradients that no kernel can read."""
+    if torch.is_grad_enabled():
+        return True
+    if not torch.compiler.is_compiling():
+        for grad in grads:
+            if grad is not None and (torch._C._functorch.is_legacy_batchedtensor(grad) or is_lazy(grad)):
+                return True
+    return False
+
+
 def differentiable_gradients(
     reference: Callable[..., Any], inputs: Sequence[Tensor | None], grads: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
-    """The gradients of `reference(*inputs)`, with a graph of their own: backward under create_graph=True."""
-    # Aliases keep the gradients apart when one tensor is passed twice or one input derives from another.
-    aliases = [x if x is None else x.view_as(x) for x in inputs]
-    outputs = reference(*aliases)
-    outputs = (outputs,) if isinstance(outputs, Tensor) else outputs
-    pairs = [(y, g) for y, g in zip(outputs, grads, strict=True) if g is not None and needs_grad(y)]
-    wanted = [x for x in aliases if x is not None and x.requires_grad]
-    if not pairs:
-        return [None] * len(inputs)
-    results, seeds = zip(*pairs, strict=True)
-    found = iter(torch.autograd.grad(results, wanted, seeds, create_graph=True, allow_unused=True))
-    return [next(found) if needs_grad(x) else None for x in aliases]
+    """The gradients of `reference(*inputs)`; under create_graph=True, with a graph of their own."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases keep the gradients apart when one tensor is passed twice or one input derives from another.
+        aliases = [x if x is None else x.view_as(x) for x in inputs]
+        outputs = reference(*aliases)
+        outputs = (outputs,) if isinstance(outputs, Tensor) else outputs
+        pairs = [(y, g) for y, g in zip(outputs, grads, strict=True) if g is not None and needs_grad(y)]
+        wanted = [x for x in aliases if x is not None and x.requires_grad]
+        if not pairs:
+            return [None] * len(inputs)
+        results, seeds = zip(*pairs, strict=True)
+        found = iter(
+            torch.autograd.grad(results, wanted, seeds, create_graph=create_graph, allow_unused=True)
+        )
+        return [next(found) if needs_grad(x) else None for x in aliases]
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:

@@ -15,6 +15,7 @@ from fastlm.ops.primitive import (
     differentiable_gradients,
     distinct,
     needs_grad,
+    needs_reference,
 )
 from fastlm.ops.schedule import Schedule
 from fastlm.reference import recurrent as reference
@@ -70,7 +71,7 @@ class _Recurrent(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         extras, tensors, tape = saved[:3], saved[3 : 3 + ctx.count], saved[3 + ctx.count :]
-        if torch.is_grad_enabled():
+        if needs_reference(*grads):
             found = differentiable_gradients(lambda *x: _reference(extras, ctx.settings, *x), tensors, grads)
             return None, None, None, *found
         wanted, (inputs, _, _, *weights) = list(ctx.needs_input_grad[3:]), tensors

@@ -74,3 +74,11 @@ def test_label_outside_the_vocabulary(backend, label):
     hidden, weight = torch.zeros(1, 4, device=backend), torch.zeros(11, 4, device=backend)
     with pytest.raises(ValueError, match=f"label {label} is outside the vocabulary of 11"):
         fastlm.linear_cross_entropy(hidden, weight, torch.tensor([label]))
+
+
+def test_a_float16_bias_gradient_over_many_rows():
+    bias = torch.tensor([20.0, 0.0], requires_grad=True)
+    with torch.autocast("cpu", torch.float16):
+        labels = torch.ones(70_000, dtype=torch.int64)
+        loss = fastlm.linear_cross_entropy(torch.zeros(70_000, 1), torch.ones(2, 1), labels, bias=bias)
+    torch.testing.assert_close(torch.autograd.grad(loss, bias)[0], torch.tensor([1.0, -1.0]))

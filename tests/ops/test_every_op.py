@@ -188,3 +188,33 @@ def test_each_graph_replay_draws_a_new_mask():
     first = out.clone()
     graph.replay()
     assert not torch.equal(out, first)
+
+
+def on_both_backends(compute):
+    found = compute()
+    with fastlm.backend("reference"):
+        torch.testing.assert_close(found, compute(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:fastlm is using its slow reference")
+def test_tensors_whose_memory_is_not_their_values(op):
+    """The derivative of sgn has no memory at all, and a view may hold a negation that is yet to be done."""
+    function, make = op
+    first, *rest = make()
+    on_both_backends(lambda: results_of(lambda *x: function(*x).sgn(), [first, *rest]))
+    on_both_backends(
+        lambda: results_of(lambda x, *y: torch._neg_view(function(torch._neg_view(x), *y)), [first, *rest])
+    )
+
+
+def test_batched_gradients(op):
+    function, make = op
+    first, *rest = make()
+
+    def jacobian():
+        torch.manual_seed(1)
+        return torch.autograd.functional.jacobian(
+            lambda x: function(x, *rest).flatten()[:3], first, vectorize=True
+        )
+
+    on_both_backends(jacobian)

@@ -94,3 +94,9 @@ def test_linear(target, dtype, rows, depth, cols):
 def test_linear_beyond_one_block():
     x, weight = torch.randn(4200, 8), torch.randn(8300, 8)
     torch.testing.assert_close(linear(x, weight), x @ weight.t())
+
+
+def test_linear_takes_sparse_and_complex_tensors():
+    weight = torch.randn(3, 4)
+    torch.testing.assert_close(linear(torch.eye(4).to_sparse(), weight), weight.T)
+    torch.testing.assert_close(linear(torch.eye(4) * 1j, weight * 1j), -weight.T.cfloat())
