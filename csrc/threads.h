@@ -96,10 +96,14 @@ void each_task(int threads, int64_t tasks, Body&& body) {
 // Elements of a streaming kernel that are worth waking a thread for.
 constexpr int64_t kStreamGrain = 8192;
 
+inline int threads_for_rows(int threads, const Array& matrix) {
+  return threads_for(threads_for(threads, matrix.size[0], 1), matrix.elements(), kStreamGrain);
+}
+
 // Runs body(rows) on each thread's share of a matrix's rows.
 template <class Body>
 void each_row_range(int threads, const Array& matrix, Body&& body) {
-  parallel(threads_for(threads, matrix.size[0] * matrix.size[1], kStreamGrain),
+  parallel(threads_for_rows(threads, matrix),
            [&](int index, int count) { body(share(matrix.size[0], index, count)); });
 }
 
@@ -108,7 +112,8 @@ class alignas(128) Barrier {
  public:
   void wait(int members) {
     if (members == 1) return;
-    const int64_t release = (arrivals_.fetch_add(1, std::memory_order_acq_rel) / members + 1) * members;
+    const int64_t arrival = arrivals_.fetch_add(1, std::memory_order_acq_rel);
+    const int64_t release = std::min((arrival / members + 1) * members, kAbandoned);
     for (int64_t spins = 0; arrivals_.load(std::memory_order_acquire) < release; ++spins) {
       if (spins > kSpinsBeforeYield) std::this_thread::yield();
     }
