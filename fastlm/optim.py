@@ -9,8 +9,11 @@ from torch.optim.optimizer import ParamsT
 
 from fastlm.ops.adamw import Slot, adamw
 from fastlm.ops.backends import is_lazy
+from fastlm.ops.checks import same_device
 from fastlm.ops.clip import Gradients, check_limit, clip_factor
 from fastlm.spec import AdamWSettings
+
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
 class AdamW(torch.optim.AdamW):
@@ -40,18 +43,21 @@ class AdamW(torch.optim.AdamW):
 
     def _slot(self, parameter: Tensor, grad: Tensor, amsgrad: bool) -> Slot:
         state = self.state[parameter]
-        moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + amsgrad]
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
-            state.update({name: torch.zeros_like(parameter) for name in moments})
+            state.update({name: torch.zeros_like(parameter) for name in _MOMENTS[: 2 + amsgrad]})
         # The count lives beside its parameter, so that skipping a step needs no word from the device.
-        state["step"] = state["step"].to(parameter.device, torch.float32)
-        return (
+        count = state["step"]
+        if count.dtype is not torch.float32 or not same_device(count, parameter):
+            count = state["step"] = count.to(parameter.device, torch.float32)
+        slot = (
             parameter,
             grad.clone() if is_lazy(grad) else grad,
-            state["step"],
-            *(state[name] for name in moments),
+            count,
+            state["exp_avg"],
+            state["exp_avg_sq"],
         )
+        return (*slot, state["max_exp_avg_sq"]) if amsgrad else slot
 
     def _grad_factor(self, grads: list[Tensor]) -> Tensor:
         """Undoes loss scaling and clips; NaN when the step is to be skipped."""
@@ -74,9 +80,9 @@ class AdamW(torch.optim.AdamW):
         with torch.no_grad():
             slots = [
                 [
-                    self._slot(x, x.grad, group["amsgrad"])
-                    for x in dict.fromkeys(group["params"])
-                    if x.grad is not None
+                    self._slot(x, grad, group["amsgrad"])
+                    for x in dict(zip(map(id, group["params"]), group["params"], strict=True)).values()
+                    if (grad := x.grad) is not None
                 ]
                 for group in self.param_groups
             ]

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import fastlm
 from fastlm import native
+from fastlm.ops.backends import LITTLE_WORK
 from tests.accuracy import Target
 
 HAS_GPU = torch.cuda.is_available()
@@ -28,6 +29,14 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _kernels_take_little_work(request, monkeypatch):
+    """The tests' sizes would otherwise go to PyTorch's ops."""
+    if not request.node.get_closest_marker("usual_thresholds"):
+        for op in LITTLE_WORK:
+            monkeypatch.setitem(LITTLE_WORK, op, 0)
 
 
 @pytest.fixture(scope="session")

@@ -24,14 +24,17 @@ void update(const Tensors& slot, Range elements, double grad_factor, const AdamW
   const R factor = grad_factor, decay = 1 - s.lr * s.weight_decay, eps = s.eps;
   const R rate = s.lr / (1 - std::pow(s.beta1, count)), unbias = 1 / std::sqrt(1 - std::pow(s.beta2, count));
   const R beta2 = s.beta2, gain1 = 1 - s.beta1, gain2 = 1 - s.beta2;
-  each_vector<R>(elements, [=](Lanes<R> at) {
-    const Vec<R> grad = load(grads, at) * factor, old_mean = load(means, at);
-    const Vec<R> mean = old_mean + gain1 * (grad - old_mean);
-    Vec<R> square = beta2 * load(squares, at) + gain2 * grad * grad;
-    store(means, at, mean);
-    store(squares, at, square);
-    if (peaks) store(peaks, at, square = max(square, load(peaks, at)));
-    store(parameter, at, load(parameter, at) * decay - rate * mean / (sqrt(square) * unbias + eps));
+  with_dtype<R>(parameter.dtype, [=](auto typed) {
+    each_vector<R>(elements, [=](Lanes<R> at) {
+      const Vec<R> grad = load(typed(grads), at) * factor, old_mean = load(typed(means), at);
+      const Vec<R> mean = old_mean + gain1 * (grad - old_mean);
+      Vec<R> square = beta2 * load(typed(squares), at) + gain2 * grad * grad;
+      store(typed(means), at, mean);
+      store(typed(squares), at, square);
+      if (peaks) store(typed(peaks), at, square = max(square, load(typed(peaks), at)));
+      store(typed(parameter), at,
+            load(typed(parameter), at) * decay - rate * mean / (sqrt(square) * unbias + eps));
+    });
   });
 }
 

@@ -11,7 +11,7 @@ namespace {
 
 // A block's scores stay near the first-level cache. The stride keeps its columns in different cache sets.
 constexpr int64_t kKeyBlock = 256, kScoreStride = kKeyBlock + 16;
-constexpr int64_t kGrain = 1 << 17;
+constexpr int64_t kGrain = 1 << 17, kSoftmaxCost = 16;  // in multiplications
 
 // A causal block computes half a square of hidden scores, so short sequences take thin blocks.
 int64_t query_block(bool causal, int64_t keys) {
@@ -25,7 +25,7 @@ int64_t count_heads(const AttentionInputs& in) {
 int useful_threads(int threads, const AttentionInputs& in) {
   const int64_t sequences = in.offsets ? std::max<int64_t>(in.offsets.size[0] - 1, 1) : 1;
   const int64_t scores = in.q.size[0] * in.q.size[1] * (in.q.size[2] + 4) * ceil_div(in.k.size[2], sequences);
-  return threads_for(threads, scores * in.q.size[3], kGrain);
+  return threads_for(threads, scores * (in.q.size[3] + kSoftmaxCost), kGrain);
 }
 
 // A head's rows are usually short pieces of long ones.
@@ -203,10 +203,18 @@ void softmax_gradient(R* scores, R* grads, int64_t seen, R scale, R log_sum, R m
   });
 }
 
+// The room for the sums of `keys` keys' gradients, and then their values'.
 template <class R>
-void backward_head(const AttentionInputs& in, int64_t index, In grad, In grad_q, In grad_k, In grad_v) {
+int64_t key_sums_size(const AttentionInputs& in, int64_t keys) {
+  return keys * (round_up(in.k.size[3], kLanes<R>) + round_up(in.v.size[3], kLanes<R>));
+}
+
+// Stores the gradients of every parts-th block of queries, and sets `k_sums` to their share of the
+// keys' and values'.
+template <class R>
+void backward_part(const AttentionInputs& in, const Head<R>& head, int64_t part, int64_t parts, In grad,
+                   In grad_q, R* k_sums) {
   Scratch scratch;
-  const Head<R> head(in, index, scratch);
   const Matrix out = head.by_query(in.out), upstream = head.by_query(grad), to_q = head.by_query(grad_q);
   const int64_t count = head.k.rows, block = 2 * query_block(in.causal, count);
   const int64_t k_stride = round_up(head.k.cols, kLanes<R>), v_stride = round_up(head.v.cols, kLanes<R>);
@@ -214,11 +222,10 @@ void backward_head(const AttentionInputs& in, int64_t index, In grad, In grad_q,
   const Operand<R> values_across(head.v.transposed(), out.rows, scratch);
   R *scores = scratch.take<R>(block * kScoreStride), *grads = scratch.take<R>(block * kScoreStride);
   R *q_sums = scratch.take<R>(block * k_stride), *mean_grads = scratch.take<R>(block);
-  R *k_sums = scratch.take<R>(count * k_stride), *v_sums = scratch.take<R>(count * v_stride);
-  std::fill_n(k_sums, count * k_stride, 0);
-  std::fill_n(v_sums, count * v_stride, 0);
+  R* v_sums = k_sums + count * k_stride;
+  std::fill_n(k_sums, key_sums_size<R>(in, count), 0);
 
-  for (int64_t first = 0; first < out.rows; first += block) {
+  for (int64_t first = part * block; first < out.rows; first += parts * block) {
     const int64_t rows = std::min(block, out.rows - first), reach = head.visible(first + rows - 1);
     const Matrix q = head.q.take_rows({first, first + rows}),
                  grad_out = upstream.take_rows({first, first + rows});
@@ -236,7 +243,8 @@ void backward_head(const AttentionInputs& in, int64_t index, In grad, In grad_q,
       for (int64_t r = 0; r < rows; ++r) {
         if (key == 0) {
           prefetch_rows<true>(to_q, first + r, 1);
-          for (const Matrix* next : {&head.q, &upstream, &out}) prefetch_rows(*next, first + r + block, 1);
+          for (const Matrix* next : {&head.q, &upstream, &out})
+            prefetch_rows(*next, first + r + parts * block, 1);
         }
         R *score_row = scores + r * kScoreStride, *grad_row = grads + r * kScoreStride;
         const int64_t seen = std::clamp<int64_t>(head.visible(first + r) - key, 0, width);
@@ -256,8 +264,36 @@ void backward_head(const AttentionInputs& in, int64_t index, In grad, In grad_q,
     }
     for (int64_t r = 0; r < rows; ++r) copy<R>(Span(q_sums + r * k_stride), to_q.row(first + r), {0, q.cols});
   }
-  head.scatter(k_sums, k_stride, grad_k);
-  head.scatter(v_sums, v_stride, grad_v);
+}
+
+// With fewer heads than threads, each head's queries are divided, and a second pass adds up the parts.
+template <class R>
+void backward_heads(int threads, const AttentionInputs& in, In grad, In grad_q, In grad_k, In grad_v) {
+  const int64_t heads = count_heads(in), parts = std::max<int64_t>(threads / std::max<int64_t>(heads, 1), 1);
+  const int64_t room = key_sums_size<R>(in, in.k.size[2]);
+  Scratch shared;
+  R* partial = parts > 1 ? shared.take<R>(heads * parts * room) : nullptr;
+  if (parts > 1) {
+    each_task(threads, heads * parts, [&](int64_t task) {
+      Scratch scratch;
+      backward_part(in, Head<R>(in, task / parts, scratch), task % parts, parts, grad, grad_q,
+                    partial + task * room);
+    });
+  }
+  each_task(threads, heads, [&](int64_t index) {
+    Scratch scratch;
+    const Head<R> head(in, index, scratch);
+    const int64_t size = key_sums_size<R>(in, head.k.rows), k_stride = round_up(head.k.cols, kLanes<R>);
+    R* sums = parts > 1 ? partial + index * parts * room : scratch.take<R>(size);
+    if (parts == 1) backward_part(in, head, 0, 1, grad, grad_q, sums);
+    for (int64_t part = 1; part < parts; ++part) {
+      each_vector<R>(size, [sums, more = sums + part * room](Lanes<R> at) {
+        store(sums, at, load(sums, at) + load(more, at));
+      });
+    }
+    head.scatter(sums, k_stride, grad_k);
+    head.scatter(sums + head.k.rows * k_stride, round_up(head.v.cols, kLanes<R>), grad_v);
+  });
 }
 
 }  // namespace
@@ -272,9 +308,8 @@ void attention_forward(int threads, const AttentionInputs& in) {
 }
 
 void attention_backward(int threads, const AttentionInputs& in, In grad, Out grad_q, Out grad_k, Out grad_v) {
-  each_task(useful_threads(threads, in), count_heads(in), [&](int64_t head) {
-    with_real(in.q.data.dtype,
-              [&](auto real) { backward_head<decltype(real)>(in, head, grad, grad_q, grad_k, grad_v); });
+  with_real(in.q.data.dtype, [&](auto real) {
+    backward_heads<decltype(real)>(useful_threads(threads, in), in, grad, grad_q, grad_k, grad_v);
   });
 }
 

@@ -60,20 +60,23 @@ void multiply_columns(const Tiles<R>& left, const Matrix& columns, Target<R> out
                  [&](auto whole) { dot_columns<R, kStreams>(left, columns, out, whole); });
 }
 
-// Adds multiples of kDepth contiguous rows of `right` to every row of the result.
+// Adds multiples of kDepth rows of `right`, which lie `apart`, to every row of the result.
 template <class R, int kDepth>
-void add_rows(const Tiles<R>& left, const Matrix right, int64_t k, Target<R> out) {
+void add_rows(const Tiles<R>& left, const Matrix right, int64_t k, int64_t apart, Target<R> out) {
   for (int64_t r = 0; r < left.rows; ++r) {
     Vec<R> factors[kDepth];
     for (int i = 0; i < kDepth; ++i)
-      factors[i] = splat(left.data[r * left.row_step + (k + i) * left.word_step]);
+      factors[i] = splat(left.data[r * left.row_step + (k + i * apart) * left.word_step]);
     const Target<R> row = out.at(r, 0);
     const Span first = right.row(k);
-    each_vector<R>(right.cols, [=](Lanes<R> at) {
-      Vec<R> sum = factors[0] * load(first, at);
-      FASTLM_UNROLL
-      for (int i = 1; i < kDepth; ++i) sum += factors[i] * load(first, at + i * right.row_stride);
-      store(row.data, at, row.start ? sum + load(row.start, at) : sum);
+    with_dtype<R>(first.dtype, [&](auto typed) {
+      each_vector<R>(right.cols, [=](Lanes<R> at) {
+        Vec<R> sum = factors[0] * load(typed(first), at);
+        FASTLM_UNROLL
+        for (int i = 1; i < kDepth; ++i)
+          sum += factors[i] * load(typed(first), at + i * apart * right.row_stride);
+        store(row.data, at, row.start ? sum + load(row.start, at) : sum);
+      });
     });
   }
 }
@@ -81,9 +84,10 @@ void add_rows(const Tiles<R>& left, const Matrix right, int64_t k, Target<R> out
 template <class R>
 void multiply_rows(const Tiles<R>& left, const Matrix& right, Target<R> out) {
   constexpr int kDepth = 8;
-  int64_t k = 0;
-  for (; k + kDepth <= right.rows; k += kDepth, out = out.then()) add_rows<R, kDepth>(left, right, k, out);
-  for (; k < right.rows; ++k, out = out.then()) add_rows<R, 1>(left, right, k, out);
+  const int64_t apart = right.rows / kDepth;
+  for (int64_t k = 0; k < apart; ++k, out = out.then()) add_rows<R, kDepth>(left, right, k, apart, out);
+  for (int64_t k = apart * kDepth; k < right.rows; ++k, out = out.then())
+    add_rows<R, 1>(left, right, k, 0, out);
 }
 
 template <class R>

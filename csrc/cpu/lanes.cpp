@@ -42,6 +42,7 @@ void write_some(char* to, int count, V values) {
 
 template <class To, class From>
 To convert(From from) {
+  if constexpr (std::is_same_v<To, From>) return from;
   To to{};
   for (int i = 0; i < std::min(kLanes<Element<To>>, kLanes<Element<From>>); ++i) to[i] = from[i];
   return to;

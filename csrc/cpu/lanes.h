@@ -38,10 +38,15 @@ using Floats = Vec<float>;
 using Words = Like<uint32_t, float>;
 using Halves = Like<uint16_t, float>;
 
+// GCC converts in two halves, or through memory.
 FASTLM_INLINE Words widen(Halves halves) {
-  Words words{};  // GCC makes one instruction of this loop, and three of __builtin_convertvector
-  for (int i = 0; i < kLanes<float>; ++i) words[i] = halves[i];
-  return words;
+#if FASTLM_X86_BYTES == 64
+  return Words(_mm512_maskz_cvtepu16_epi32(0xFFFF, __m256i(halves)));
+#elif FASTLM_X86_BYTES == 32
+  return Words(_mm256_cvtepu16_epi32(__m128i(halves)));
+#else
+  return __builtin_convertvector(halves, Words);
+#endif
 }
 
 FASTLM_INLINE Floats from_bfloat16(Halves halves) { return bit_cast<Floats>(widen(halves) << 16); }
@@ -51,6 +56,29 @@ FASTLM_INLINE Words to_bfloat16(Floats x) {
   const Words bits = bit_cast<Words>(x);
   return x == x ? (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 : Words{} + 0x7FC0;
 }
+
+// The first `count` floats of a vector, without touching the memory after them.
+#if FASTLM_X86_BYTES == 64
+constexpr bool kHasMasks = true;
+FASTLM_INLINE Floats read_first(const float* from, int count) {
+  return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+}
+FASTLM_INLINE void write_first(float* to, int count, Floats x) {
+  _mm512_mask_storeu_ps(to, (1u << count) - 1, x);
+}
+#elif FASTLM_X86_BYTES == 32
+constexpr bool kHasMasks = true;
+FASTLM_INLINE Floats read_first(const float* from, int count) {
+  return _mm256_maskload_ps(from, __m256i(iota<Index<float>>() < count));
+}
+FASTLM_INLINE void write_first(float* to, int count, Floats x) {
+  _mm256_maskstore_ps(to, __m256i(iota<Index<float>>() < count), x);
+}
+#else
+constexpr bool kHasMasks = false;
+Floats read_first(const float* from, int count);
+void write_first(float* to, int count, Floats x);
+#endif
 
 template <class R>
 Vec<R> load_any(Span from, int64_t index, int count);
@@ -66,6 +94,8 @@ FASTLM_INLINE Vec<R> load(Span from, Lanes<R> at) {
         return from_bfloat16(read<R>(from.as<uint16_t>() + at.index));
       }
     }
+  } else if constexpr (kHasMasks && std::is_same_v<R, float>) {
+    if (from.dtype == DType::kFloat32) return read_first(from.as<R>() + at.index, at.count);
   }
   return load_any<R>(from, at.index, at.count);
 }
@@ -79,6 +109,8 @@ FASTLM_INLINE void store(Span to, Lanes<R> at, Vec<R> values) {
         return write<R>(to.as<uint16_t>() + at.index, __builtin_convertvector(to_bfloat16(values), Halves));
       }
     }
+  } else if constexpr (kHasMasks && std::is_same_v<R, float>) {
+    if (to.dtype == DType::kFloat32) return write_first(to.as<R>() + at.index, at.count, values);
   }
   store_any<R>(to, at.index, at.count, Vec<R>(values));  // a copy, so that only this path needs it in memory
 }
@@ -92,16 +124,23 @@ FASTLM_INLINE void store(R* to, Lanes<R> at, Vec<R> values) {
   store(Span(to), at, values);
 }
 
-// Calls body(whole), where whole(span, index) loads a whole vector of `dtype`. A loop that keeps sums in
-// registers needs this: `load` may make a call, and would force them into memory.
+// Calls body(typed), where typed(span) is a span of `dtype` whose dtype the compiler knows, if it is a usual
+// one. Loads and stores of whole vectors then neither branch nor make a call that would spill registers.
+template <class R, class Body>
+FASTLM_INLINE auto with_dtype(DType dtype, Body&& body) {
+  if (dtype == kDTypeOf<R>) return body([](Span x) { return Span(x.data, kDTypeOf<R>); });
+  if constexpr (std::is_same_v<R, float>) {
+    if (dtype == DType::kBFloat16) return body([](Span x) { return Span(x.data, DType::kBFloat16); });
+  }
+  return body([](Span x) { return x; });
+}
+
+// Calls body(whole), where whole(span, index) loads a whole vector of `dtype`.
 template <class R, class Body>
 FASTLM_INLINE auto with_reader(DType dtype, Body&& body) {
-  if (dtype == kDTypeOf<R>) return body([](Span from, int64_t i) { return read<R>(from.as<R>() + i); });
-  if constexpr (std::is_same_v<R, float>) {
-    if (dtype == DType::kBFloat16)
-      return body([](Span from, int64_t i) { return from_bfloat16(read<R>(from.as<uint16_t>() + i)); });
-  }
-  return body([](Span from, int64_t i) { return load_any<R>(from, i, kLanes<R>); });
+  return with_dtype<R>(dtype, [&](auto typed) {
+    return body([typed](Span from, int64_t i) { return load(typed(from), Lanes<R>{i}); });
+  });
 }
 
 // Memory serves several distant streams about twice as fast as one.
@@ -117,11 +156,11 @@ FASTLM_INLINE void prefetch(Span from, Range elements) {
 
 template <class R>
 void copy(Span from, Span to, Range range) {
-  if (from.dtype == kDTypeOf<R> && to.dtype == kDTypeOf<R>) {
-    return each_vector<R>(
-        range, [from = from.as<R>(), to = to.as<R>()](Lanes<R> at) { store(to, at, load(from, at)); });
-  }
-  each_vector<R>(range, [=](Lanes<R> at) { store(to, at, load(from, at)); });
+  if (to.dtype != kDTypeOf<R>)
+    return each_vector<R>(range, [=](Lanes<R> at) { store(to, at, load(from, at)); });
+  with_dtype<R>(from.dtype, [=, to = to.as<R>()](auto typed) {
+    each_vector<R>(range, [=](Lanes<R> at) { store(to, at, load(typed(from), at)); });
+  });
 }
 
 // `from` as an array of R, converted into `spare` if it has another dtype. Absent, it is all `fill`.

@@ -83,10 +83,11 @@ void narrow_tile(Tile<R> tile, int64_t cols) {
   const Target<R> out = std::exchange(tile.out, {buffer, kWidth});
   microkernel<R, kWord, kRows, kVectors>(tile);
   for (int r = 0; r < kRows; ++r) {
-    for (int64_t c = 0; c < cols; ++c) {
-      out.data[r * out.stride + c] =
-          buffer[r * kWidth + c] + (out.start ? out.start[r * out.start_stride + c] : 0);
-    }
+    const Target<R> row = out.at(r, 0);
+    each_vector<R>(cols, [row, sums = buffer + r * kWidth](Lanes<R> at) {
+      const Vec<R> sum = read<R>(sums + at.index);
+      store(row.data, at, row.start ? sum + load(row.start, at) : sum);
+    });
   }
 }
 

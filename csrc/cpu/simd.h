@@ -10,6 +10,17 @@
 
 #include "../array.h"
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+// The width of the x86 intrinsics that may stand in where the compiler's own code is poor.
+#if defined(FASTLM_EMULATE) && FASTLM_VECTOR_BYTES == 64 || !defined(__x86_64__)
+#define FASTLM_X86_BYTES 0
+#else
+#define FASTLM_X86_BYTES FASTLM_VECTOR_BYTES
+#endif
+
 #define FASTLM_INLINE [[gnu::always_inline]] inline
 #define FASTLM_UNROLL _Pragma("GCC unroll 32")
 

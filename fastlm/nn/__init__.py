@@ -1,6 +1,7 @@
 """Layers that take torch.nn's arguments and state dicts."""
 
 from fastlm.nn.attention import MultiheadAttention
+from fastlm.nn.dropout import Dropout
 from fastlm.nn.layer_norm import LayerNorm
 from fastlm.nn.linear import Linear
 from fastlm.nn.lstm_cell import LSTMCell
@@ -12,6 +13,7 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "Dropout",
     "LSTMCell",
     "LayerNorm",
     "Linear",

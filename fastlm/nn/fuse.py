@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastlm.nn.attention import MultiheadAttention
+from fastlm.nn.dropout import Dropout
 from fastlm.nn.fuse_transformers import fuse_transformers_module
 from fastlm.nn.layer_norm import LayerNorm
 from fastlm.nn.linear import Linear
@@ -41,6 +42,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
 
 
 _FUSED: dict[type[nn.Module], type[nn.Module]] = {
+    nn.Dropout: Dropout,
     nn.GRU: GRU,
     nn.LSTM: LSTM,
     nn.LSTMCell: LSTMCell,

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from fastlm.ops.backends import choose, fall_back, launchers
-from fastlm.ops.checks import FLOATS
+from fastlm.ops.checks import FLOATS, same_device
 from fastlm.ops.clip import is_sharded, memory_order
 from fastlm.reference import adamw as reference
 from fastlm.spec import AdamWSettings
 
-Slot = tuple[Tensor, ...]  # parameter, gradient, step count, mean, mean square[, AMSGrad's peak]
+Slot = tuple[
+    Tensor, ...
+]  # parameter, gradient, float32 step count on their device, mean, mean square[, AMSGrad's peak]
 
 
 def _local(slot: Any) -> Slot:
@@ -31,16 +33,16 @@ def _local(slot: Any) -> Slot:
 def _is_flat(slot: Slot) -> bool:
     """Checks that a slot's tensors agree, and says whether a kernel can walk them as flat arrays."""
     parameter, grad, count, *moments = slot
-    shape, dtype, device = parameter.shape, parameter.dtype, parameter.device
+    shape, dtype = parameter.shape, parameter.dtype
     flat = dtype in FLOATS and parameter.is_contiguous() and not is_sharded(parameter)
     for x in (grad, *moments):
-        if x.shape != shape or x.device != device:
+        if x.shape != shape or not same_device(x, parameter):
             raise ValueError(
-                f"a parameter is {tuple(shape)} on {device}, but its gradient or optimizer state "
+                f"a parameter is {tuple(shape)} on {parameter.device}, but its gradient or optimizer state "
                 f"is {tuple(x.shape)} on {x.device}"
             )
-        flat = flat and x.dtype == dtype and x.layout is torch.strided and x.is_contiguous()
-    return flat and count.dtype == torch.float32 and count.device == device and count.numel() == 1
+        flat = flat and x.dtype is dtype and x.layout is torch.strided and x.is_contiguous()
+    return flat and count.numel() == 1
 
 
 def adamw(updates: list[tuple[list[Slot], AdamWSettings, Tensor]]) -> None:

@@ -18,6 +18,8 @@ _PACKAGES = {"cpu": "fastlm.native", "triton": "fastlm.kernels"}
 # Stands in for a backend while torch.compile asks an op for the shapes of its results.
 SHAPES_ONLY = "shapes only"
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+# In elements, or for a product in multiplications.
+LITTLE_WORK = {"dropout": 1 << 12, "layer_norm": 1 << 18, "linear": 1 << 21}
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -103,6 +105,14 @@ def choose(x: Tensor, *others: Tensor | None) -> str:
             if tensor is not None and is_lazy(tensor):
                 return fall_back("fused kernels cannot read a lazily zero or negated tensor")
     return _for_device(_forced, "cpu" if x.is_cpu else x.device.type, x.dtype)
+
+
+def is_little_work(op: str, x: Tensor, work: int) -> bool:
+    """Whether to call PyTorch's own CPU op, which would be done before ours had got through Python."""
+    if _forced or not x.is_cpu or torch.compiler.is_compiling():
+        return False
+    # PyTorch's 16-bit arithmetic is many times slower on most processors.
+    return work * (1 if x.dtype.itemsize > 2 else 16) < LITTLE_WORK[op]
 
 
 def describe(device: torch.device | str) -> dict[str, str]:

@@ -15,6 +15,10 @@ def check_float(name: str, x: Tensor, axes: int | None = None) -> None:
         raise ValueError(f"{name} must have {axes or 'one or more'} axes, not shape {tuple(x.shape)}")
 
 
+def same_device(a: Tensor, b: Tensor) -> bool:
+    return (a.is_cpu and b.is_cpu) or a.device == b.device  # `device` builds an object each time
+
+
 def check_like(
     name: str, x: Tensor | None, shape: tuple[int, ...], main: Tensor, dtypes: tuple[torch.dtype, ...] = ()
 ) -> None:
@@ -27,7 +31,7 @@ def check_like(
         raise ValueError(f"{name} must have shape {tuple(shape)}, not {tuple(x.shape)}")
     if x.dtype not in (dtypes or (main.dtype,)):
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes or (main.dtype,)))}, not {x.dtype}")
-    if not (x.is_cpu and main.is_cpu) and x.device != main.device:
+    if not same_device(x, main):
         raise ValueError(f"{name} must be on {main.device}, like the input, not on {x.device}")
 
 

@@ -28,13 +28,13 @@ _ROW_ALIGNMENT = 64
 
 def _labelled(labels: Tensor, vocabulary: int, ignore_index: int) -> tuple[Tensor, Tensor]:
     """The positions that have a label, and their labels, on the host."""
-    labels = labels.cpu()
-    positions = (labels != ignore_index).nonzero()[:, 0]
-    labels = labels[positions]
-    outside = labels[(labels < 0) | (labels >= vocabulary)]
+    values = labels.cpu().numpy()
+    (positions,) = (values != ignore_index).nonzero()
+    values = values[positions]
+    outside = values[(values < 0) | (values >= vocabulary)]
     if len(outside):
-        raise ValueError(f"label {int(outside[0])} is outside the vocabulary of {vocabulary} tokens")
-    return positions, labels
+        raise ValueError(f"label {outside[0]} is outside the vocabulary of {vocabulary} tokens")
+    return torch.from_numpy(positions), torch.from_numpy(values)
 
 
 @primitive
@@ -64,28 +64,35 @@ def _cross_entropy(
     positions, labels = (
         x.to(hidden.device, non_blocking=hidden.is_cuda) for x in _labelled(labels, vocabulary, ignore_index)
     )
+    count = labels.shape[0]
     # The first chunk's product can set the weight's gradient unless that is wider than the operands.
-    accumulate = len(labels) == 0 or dtype != hidden.dtype
+    accumulate = count == 0 or dtype != hidden.dtype
     if accumulate:
         grad_weight.zero_()
-    if len(labels) == 0:
+    if count == 0:
         return results
 
     weight, bias = cast(weight, hidden.dtype), cast(bias, hidden.dtype)
-    chunks = -(-len(labels) // max(_CHUNK_LOGITS[backend] // vocabulary, _MIN_CHUNK_ROWS))
-    chunk_rows = -(-len(labels) // chunks)
-    buffer = hidden.new_empty(chunk_rows, vocabulary + -vocabulary % _ROW_ALIGNMENT)
-    for index, targets in zip(positions.split(chunk_rows), labels.split(chunk_rows), strict=True):
-        x = hidden.index_select(0, index)
-        logits = matmul(backend, x, weight.t(), buffer[: len(x), :vocabulary], bias)
-        chunk_losses = losses.new_empty(len(x))
+    chunks = -(-count // max(_CHUNK_LOGITS[backend] // vocabulary, _MIN_CHUNK_ROWS))
+    chunk_rows = -(-count // chunks)
+    stride = vocabulary + -vocabulary % (_ROW_ALIGNMENT if vocabulary > 16 else 16)
+    buffer = hidden.new_empty(chunk_rows * stride)
+    gathers = count < hidden.shape[0]
+    for start in range(0, count, chunk_rows):
+        chunk = slice(start, start + chunk_rows)
+        index = positions[chunk] if gathers else chunk
+        x = hidden.index_select(0, positions[chunk]) if gathers else hidden[chunk]
+        logits = matmul(
+            backend, x, weight.t(), buffer.as_strided((x.shape[0], vocabulary), (stride, 1)), bias
+        )
+        chunk_losses = losses.new_empty(x.shape[0])
         # With gradients wanted, this replaces the logits by softmax - one_hot.
-        launchers(backend, "cross_entropy").rows(logits, targets, chunk_losses, any(wanted))
-        losses.index_copy_(0, index, chunk_losses)
+        launchers(backend, "cross_entropy").rows(logits, labels[chunk], chunk_losses, any(wanted))
+        losses[index] = chunk_losses
         if row_factors is not None:
             logits.mul_(row_factors[index, None])
         if wanted[0]:
-            grad_hidden.index_copy_(0, index, matmul(backend, logits, weight, torch.empty_like(x)))
+            grad_hidden[index] = matmul(backend, logits, weight, x.new_empty(x.shape))
         if wanted[1]:
             matmul(backend, logits.t(), x, grad_weight, accumulate=accumulate)
             accumulate = True
@@ -122,11 +129,11 @@ class _LinearCrossEntropy(torch.autograd.Function):
         if reduction == "none":
             grads = _cross_entropy(backend, *inputs, labels, grad, ignore_index, list(wanted))[1:]
         else:
-            grads = [x * grad for x in grads]
+            grads = [x * grad if want else x for x, want in zip(grads, wanted, strict=True)]
         return (
             None,
             None,
-            *(g.to(x.dtype) if want else None for g, x, want in zip(grads, inputs, wanted, strict=True)),
+            *(cast(g, x.dtype) if want else None for g, x, want in zip(grads, inputs, wanted, strict=True)),
         )
 
 
@@ -160,9 +167,14 @@ def linear_cross_entropy(
     backend = choose(rows, weight, bias)
     summing = "none" if reduction == "none" else "sum"
     if backend == "reference":
-        if not (torch.compiler.is_compiling() or hidden.is_meta):
+        if not (
+            torch.compiler.is_compiling() or hidden.is_meta or torch._C._are_functorch_transforms_active()
+        ):
             _labelled(targets, weight.shape[0], ignore_index)
         loss = reference.linear_cross_entropy(rows, weight, bias, targets, ignore_index, summing)
+    elif not needs_grad(rows, weight, bias):
+        loss = _cross_entropy(backend, rows, weight, bias, targets, None, ignore_index, [False] * 3)[0]
+        loss = loss if reduction == "none" else loss.sum()
     else:
         wanted = (needs_grad(rows), needs_grad(weight), needs_grad(bias))
         loss = _LinearCrossEntropy.apply(

@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastlm.ops.backends import SHAPES_ONLY, choose, launchers
+from fastlm.ops.backends import SHAPES_ONLY, choose, is_little_work, launchers
 from fastlm.ops.checks import check_float, check_like
 from fastlm.ops.primitive import as_rows, autocast_dtype, cast, needs_grad, needs_reference, primitive
+
+_FEW_OUTPUTS = 4
 
 
 def matmul(
@@ -75,10 +77,16 @@ class _Linear(torch.autograd.Function):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """torch.nn.functional.linear, on our microkernel where that is the faster."""
     dense = x.layout == weight.layout == torch.strided and not (x.is_nested or x.is_complex())
-    if not (dense and x.is_cpu) or choose(x, weight, bias) != "cpu":
+    if not (dense and x.is_cpu):
         return F.linear(x, weight, bias)
     if dtype := autocast_dtype(x):
         x, weight, bias = cast(x, dtype), cast(weight, dtype), cast(bias, dtype)
+    # Reading a weight costs about as much as multiplying it four times.
+    work = x.numel() * weight.shape[0] + 4 * weight.numel()
+    if weight.shape[0] <= _FEW_OUTPUTS and x.dtype.itemsize > 2:
+        work = 0  # they would leave most of the microkernel's tile empty
+    if is_little_work("linear", x, work) or choose(x, weight, bias) != "cpu":
+        return F.linear(x, weight, bias)
     check_float("input", x)
     check_like("weight", weight, (weight.shape[0], x.shape[-1]), x)
     check_like("bias", bias, weight.shape[:1], x)

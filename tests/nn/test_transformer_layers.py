@@ -96,6 +96,37 @@ def test_multihead_attention_unbatched_over_a_longer_memory():
         )
 
 
+@pytest.mark.usual_thresholds
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("Linear", (64, 64)), ("LayerNorm", (64,)), ("Dropout", (1.0,))]
+)
+def test_only_small_calls_go_to_pytorch_and_only_by_default(name, arguments):
+    theirs = getattr(nn, name)(*arguments)
+    ours = fastlm.fuse(copy.deepcopy(theirs))
+
+    def is_fused(rows):
+        x = torch.randn(rows, 64, requires_grad=True)
+        assert_close(out := ours(x), theirs(x))
+        return isinstance(out.grad_fn, torch.autograd.function.BackwardCFunction)
+
+    assert not is_fused(2)
+    assert is_fused(5000)
+    with fastlm.backend("cpu"):
+        assert is_fused(2)
+
+
+def test_dropout_layer():
+    layer, x = fastlm.nn.Dropout(0.25), torch.ones(200, 100, requires_grad=True)
+    out = layer(x)
+    assert out.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert (out == 0).float().mean().item() == pytest.approx(0.25, abs=0.01)
+    assert torch.equal(torch.autograd.grad(out.sum(), x)[0], out)
+    assert layer.eval()(x) is x
+    ones = torch.ones(100)
+    assert fastlm.nn.Dropout(inplace=True)(ones) is ones
+    assert not ones.all()
+
+
 def test_fuse_keeps_parameters_and_leaves_subclasses_alone():
     class Custom(nn.Linear):
         pass

@@ -33,6 +33,19 @@ def test_head_sizes(target, dim):
     assert_accurate(fastlm.attention, inputs, sdpa())
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_one_head_is_shared_between_threads(target, causal):
+    length = 40 if target.interpreted else 301
+    inputs = randn(target, torch.float32, (1, 1, length, 20), (1, 1, length, 20), (1, 1, length, 9))
+    real = (torch.arange(length, device=target.device) % 5 != 3)[None]
+    seen = real.expand(length, -1).tril(0 if causal else length)
+    assert_accurate(
+        lambda *x: fastlm.attention(*x, causal=causal, key_mask=real),
+        inputs,
+        lambda *x: torch.nn.functional.scaled_dot_product_attention(*x, attn_mask=seen.to(x[0].device)),
+    )
+
+
 def test_random_options(target):
     @settings(max_examples=6 if target.interpreted else 40)
     @given(
