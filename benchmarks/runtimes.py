@@ -16,8 +16,8 @@ import transformers
 from torch import Tensor
 
 from benchmarks.machine import DEVICE, Run
-from fastlm.inference.tokenizer_files import read_tokenizer
 from fastlm.models.checkpoint import read_companions, replacing
+from fastlm.text.tokenizer_files import read_tokenizer
 
 # These packages report their use to their makers unless told not to.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -18,12 +18,12 @@ from fastlm.inference.pooling import Pooling
 from fastlm.inference.results import Candidate, Correction
 from fastlm.inference.rows import Frame
 from fastlm.inference.sampling import Sampling
-from fastlm.inference.tokenizer_files import word_splitter
 from fastlm.inference.words import split_words
 from fastlm.models.bert import BERT
 from fastlm.models.elmo import ELMo
 from fastlm.models.gpt import GPT
 from fastlm.text.tables import Table
+from fastlm.text.tokenizer_files import word_splitter
 
 Kind = TypeVar("Kind", GPT, BERT)
 

@@ -8,13 +8,13 @@ import torch
 from fastlm.inference.finetuned import with_task
 from fastlm.inference.language_model import LanguageModel
 from fastlm.inference.quantising import quantise
-from fastlm.inference.tokenizer_files import read_tokenizer
 from fastlm.models import checkpoint
 from fastlm.models.base import Transformer
 from fastlm.models.bert import BERT
 from fastlm.models.config import GPTConfig
 from fastlm.models.elmo import ELMo
 from fastlm.models.gpt import GPT
+from fastlm.text.tokenizer_files import read_tokenizer
 
 DTYPES = {
     "float32": torch.float32,

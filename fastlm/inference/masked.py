@@ -9,8 +9,8 @@ from torch import Tensor
 from fastlm.inference.batches import run
 from fastlm.inference.results import Candidate
 from fastlm.inference.rows import Row
-from fastlm.inference.tokenizer_files import special_token
 from fastlm.models.bert import BERT
+from fastlm.text.tokenizer_files import special_token
 
 
 def mask_id(model: BERT, tokenizer: Tokenizer) -> int:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastlm.inference.tokenizer_files import Files, settings
+from fastlm.text.tokenizer_files import Files, settings
 
 
 def _weighted_mean(hidden: Tensor, lengths: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from fastlm.inference.tokenizer_files import word_splitter
+from fastlm.text.tokenizer_files import word_splitter
 
 _splitter = functools.cache(word_splitter)
 

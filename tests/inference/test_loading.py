@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import fastlm
-from fastlm.inference.tokenizer_files import read_tokenizer
+from fastlm.text.tokenizer_files import read_tokenizer
 from tests.inference.tiny import TEXTS
 
 TASKS = {

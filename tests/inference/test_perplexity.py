@@ -5,7 +5,7 @@ import torch
 
 import fastlm
 from fastlm.inference import LanguageModel, perplexity
-from fastlm.inference.tokenizer_files import read_tokenizer
+from fastlm.text.tokenizer_files import read_tokenizer
 from tests.inference.tiny import LIMIT, LONG
 
 

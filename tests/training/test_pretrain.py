@@ -146,6 +146,17 @@ def test_a_bert_without_a_next_sentence_head_learns_masked_tokens_alone(tmp_path
         pretrain("bert", tmp_path / "d", start=tmp_path / "c", model=None)
 
 
+def test_a_model_with_only_a_vocabulary_file_goes_on_training(tmp_path):
+    ids = train_word_pieces(TEXTS, 400).get_vocab()
+    model = fastlm.BERT(vocab_size=len(ids), width=16, layers=1, heads=2)
+    model.companions = {"vocab.txt": "\n".join(sorted(ids, key=ids.get)).encode()}
+    model.save_pretrained(tmp_path / "old")
+    train_on_texts(
+        "bert", TEXTS, tmp_path / "new", start=tmp_path / "old", steps=2, length=32, progress=False
+    )
+    assert fastlm.load(tmp_path / "new").tokenizer.get_vocab() == ids
+
+
 def test_a_tokenizer_is_taken_from_another_model(tmp_path):
     pretrain("gpt", tmp_path / "a")
     pretrain("gpt", tmp_path / "b", [TEXTS[1]], tokenizer=str(tmp_path / "a"))

@@ -15,12 +15,12 @@ from fastlm.inference.finetuned.model import FORMAT_VERSION, TASK_FILE, TaskMode
 from fastlm.inference.finetuned.transformer import TransformerTask
 from fastlm.inference.language_model import LanguageModel
 from fastlm.inference.results import Classification
-from fastlm.inference.tokenizer_files import settings
 from fastlm.inference.words import split_words
 from fastlm.models.elmo import ELMo
 from fastlm.text.tables import Table
 from fastlm.text.tasks.examples import Example, read_inputs
 from fastlm.text.tasks.task import Task
+from fastlm.text.tokenizer_files import settings
 
 
 def with_task(lm: LanguageModel) -> LanguageModel:

@@ -16,6 +16,7 @@ from fastlm.text import vocabulary
 from fastlm.text.corpus import Corpus, CorpusWriter
 from fastlm.text.source import Source
 from fastlm.text.splitting import passages
+from fastlm.text.tokenizer_files import read_tokenizer
 from fastlm.training.job import Job, MicroBatch
 from fastlm.training.recipes import Recipe
 
@@ -39,7 +40,10 @@ class Objective(ABC):
     keeps_rare_words: ClassVar[bool] = False
 
     def __init__(self, recipe: Recipe, files: Files, model: Any = None) -> None:
-        self.recipe, self.tokenizer = recipe, _parse(files)
+        tokenizer = read_tokenizer(files, getattr(model and model.config, "family", ""))
+        if tokenizer is None:
+            raise ValueError("the model that the tokenizer was to come from has no tokenizer.json")
+        self.recipe, self.tokenizer = recipe, tokenizer
         self.vocab_size = max(self.tokenizer.get_vocab().values()) + 1
         self.carried: dict[str, Tensor] = {}
         self.model = self._new_model() if model is None else self._adopt(model)
@@ -132,12 +136,3 @@ class Objective(ABC):
     def _unigram_loss(self, targets: NDArray[Any]) -> float:
         """That of predicting each target by its count in the training text, plus one."""
         return float(np.log(self._counts.sum() + len(self._counts)) - np.log1p(self._counts[targets]).mean())
-
-
-def _parse(files: Files) -> Tokenizer:
-    if "tokenizer.json" not in files:
-        raise ValueError("the model that the tokenizer was to come from has no tokenizer.json")
-    tokenizer = Tokenizer.from_buffer(files["tokenizer.json"])  # a ValueError if it is damaged
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
