@@ -102,8 +102,8 @@ class SentencePairs:
         if first is None or all(_start_alike(first, passage) for passage in passages):
             raise ValueError(
                 "BERT's next-sentence pairs need documents of two or more different sentences, in the "
-                "held-out last tenth of the text too. A blank line ends a document: if one follows every "
-                "sentence, remove them"
+                "held-out last tenth of the text too. Punctuation or a line end ends a sentence. A blank "
+                "line ends a document: if one follows every sentence, remove them"
             )
 
     def batch(self, rows: int, random: Generator) -> dict[str, Ids]:

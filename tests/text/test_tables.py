@@ -68,6 +68,8 @@ def test_a_spreadsheets_tsv_is_unquoted(read):
         ("why is that?,question\nit is so,statement\nwho,question\n", ["1", "2"], 3),
         ("Meinung,Note\ngut,1\nschlecht,5\n", ["Meinung", "Note"], 2),
         ("Umfrage\nMeinung,Urteil\na b,ja\nc d,ja\n", ["Meinung", "Urteil"], 2),
+        ("utterance,act\nhi,greeting\nno,answer\nyes,answer\n", ["utterance", "act"], 3),
+        ("hi,greeting\nno,answer\nyes,answer\nho,greeting\n", ["1", "2"], 4),
         (",text\n0,good\n1,bad\n", ["1", "text"], 2),
         ("text\ngood; very\nbad; very\n", ["text"], 2),
         ("This one is rather good.\nThat one is not.\n", ["1"], 2),
@@ -94,6 +96,7 @@ def test_a_header_is_told_from_data(read, content, columns, rows):
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2: expected one JSON object"),
         ("a.jsonl", '{"text": "\\ud83d"}\n', "line 1: .*surrogate"),
         ("a.jsonl", '{"text": "a", "Text": "b"}\n', "line 1: .*twice"),
+        ("a.tsv", "in\tO\nOslo\tB-LOC\n\nhi\tO\n", "--format conll"),
         ("a.conll", "a\tO\nb\nc\tO\n", "line 2: .* 2 fields"),
     ],
 )
@@ -129,6 +132,11 @@ def test_conll_gives_a_row_a_sentence(read, content, name):
     table = read(content, name, labelled=True)
     assert table.column(table.index("tokens")) == [["#", "Oslo"], ["hi"]]
     assert table.column(table.index("tags")) == [["O", "B-LOC"], ["O"]]
+
+
+@pytest.mark.parametrize("row", ["这部电影非常好看\t1\n", "1\t这部电影非常好看\n"])
+def test_a_blank_row_does_not_make_chinese_sentences_conll(read, row):
+    assert read(f"{row}{row}\n{row}", "a.txt", labelled=True).rows == [row.split()] * 3
 
 
 def test_plain_text_is_one_text_a_line(read):

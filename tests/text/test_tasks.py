@@ -62,6 +62,8 @@ def test_the_task_and_its_columns_are_inferred(table, content, kind, texts, labe
         ("text,topic,sentiment\na,x,p\nb,y,n\n", "'topic' .*'sentiment' .*pass --label"),
         ("text,comment,review,label\na,b,c,p\nd,e,f,n\n", "'comment' .*pass --text"),
         ("text\na\nb\n", "pass --label"),
+        ("question,answer,label\nwho,it is I,1\nwho,it rains,0\n", "may be a pair.*pass --text"),
+        ("tokens,tags\n['a' 'b'],[1 0]\n['c'],[0]\n", "line 2: .*lists written as text.*JSON Lines"),
         ("text,score\n" + "".join(f"a,{7 * n}\n" for n in range(20)), "20 different .*--task regression"),
         ("text,label\na,x\nb,x\n", "one value"),
         ("text,label\na,x\nb,\nc,y\n", "line 3: column 'label' is empty"),
@@ -100,6 +102,11 @@ def test_options_settle_doubts(table):
 def test_an_answer_is_found_at_its_start(table, answers):
     rows = [{"question": "q", "context": "to be or to go", "answers": x} for x in (answers, [], {"text": []})]
     assert targets(table(rows)) == [[(9, 11)], [], []]
+
+
+def test_an_answer_without_a_start_is_a_whole_word_if_it_can_be(table):
+    rows = "question,context,answer\nq,looking at a king,king\nq,1950 had 5,5\nq,他是国王吗,国王\n"
+    assert targets(table(rows)) == [[(13, 17)], [(9, 10)], [(2, 4)]]
 
 
 def test_another_file_is_read_by_the_training_files_columns_and_labels(table):

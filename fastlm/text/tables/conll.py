@@ -3,11 +3,14 @@
 import re
 from collections import Counter
 from itertools import groupby
+from statistics import median
 
 from fastlm.text.tables.table import Table, brief, numbered
 
 _REMARK = re.compile(r"-DOCSTART-|# [^\t]*(=|\s\S+\s\S+\s\S+\s)[^\t]*$|# new(doc|par)")
 _POSITION = re.compile(r"\d+([-.]\d+)?")
+_ENTITY_TAG = re.compile(r"\t[BI]-\w+ *$", re.MULTILINE)
+_LONGEST_USUAL_WORD = 7  # characters; Chinese sentences hold no space either
 _UNIVERSAL_WIDTH, _UNIVERSAL_TAG = 10, 3  # CoNLL-U, and its part of speech
 
 
@@ -32,11 +35,18 @@ def read_conll(path: str, text: str) -> Table:
 
 
 def looks_like_conll(text: str) -> bool:
-    """Whether there are several blocks, in which no word holds a space."""
+    """Whether there are several blocks, whose lines start and end with something like a word."""
     blocks = _blocks(text)
     lines = [fields for block in blocks for _, fields in block]
-    even = len({len(fields) for fields in lines}) == 1 and len(lines[0]) > 1
-    return even and len(blocks) > 1 and not any(" " in fields[0] or " " in fields[-1] for fields in lines)
+    if len(blocks) < 2 or len({len(fields) for fields in lines}) > 1 or len(lines[0]) < 2:
+        return False
+    ends = ([fields[index] for fields in lines] for index in (0, -1))
+    return all(" " not in "".join(end) and median(map(len, end)) <= _LONGEST_USUAL_WORD for end in ends)
+
+
+def tags_entities(text: str) -> bool:
+    """Whether what is named a TSV is CoNLL after all."""
+    return bool(_ENTITY_TAG.search(text)) and looks_like_conll(text)
 
 
 def _blocks(text: str) -> list[list[tuple[int, list[str]]]]:

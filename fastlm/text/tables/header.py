@@ -18,7 +18,8 @@ def named_header(rows: Rows) -> int | None:
     scores = {
         index: (known, sum(map(bool, row)))
         for index, row in enumerate(rows[:TITLE_ROWS])
-        if (known := _known_names(row)) and (known > 1 or not _blends_in(row, rows[index + 1 :]))
+        if (known := _known_names(row))
+        and ((known > 1 and not index) or not _blends_in(row, rows[index + 1 :]))
     }
     best = max(scores, key=scores.__getitem__, default=None)
     if best and _known_names(rows[best]) == 1 and _blends_in(rows[best], rows[:best]):

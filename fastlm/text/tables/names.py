@@ -17,6 +17,7 @@ CHOICE = re.compile(r"(choice|option|ending|sol|answer|选项)(\d+|[a-h])|choice
 QUESTION = re.compile(r"question|query|问题")
 CONTEXT = re.compile(r"context|passage|paragraph|document|text|文本")
 ANSWER = re.compile(r"answers?|answertext|答案")
+REPLY = re.compile(r"answer|response|reply|completion|答案|回答|回复")
 ANSWER_START = re.compile(r"answerstart")
 SECOND_TEXT = re.compile(r"hypothesis|context|passage|\w+[2b]")
 TOTAL = re.compile(r"(grand)?total|sum|合计|总计")  # these begin a spreadsheet's last row

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from fastlm.text.files import read_text
-from fastlm.text.tables.conll import looks_like_conll, read_conll
+from fastlm.text.tables.conll import looks_like_conll, read_conll, tags_entities
 from fastlm.text.tables.delimited import read_delimited
 from fastlm.text.tables.json_lines import read_json_lines
 from fastlm.text.tables.table import Table
@@ -43,6 +43,8 @@ def read_table(
     if suffix in _WORKBOOKS:
         raise ValueError(f"{path}: {suffix} files are not read; export the table as CSV")
     text = read_text(path, encoding)
+    if format is None and suffix in _SUFFIXES["tsv"] and tags_entities(text):
+        raise ValueError(f"{path} looks like a word and its tag a line; pass --format conll, or --format tsv")
     format = format or next((name for name, known in _SUFFIXES.items() if suffix in known), None)
     format = format or ("csv" if delimiter else _labelled_format(text) if labelled else "lines")
     if format in ("csv", "tsv"):

@@ -13,6 +13,7 @@ from fastlm.text.tables.table import fold
 from fastlm.text.tasks.examples import choice_names, filled, numbers, words_of
 from fastlm.text.tasks.task import Task
 
+_WRITTEN_LIST = re.compile(r"""\[ *(['"\d].*)?\]""", re.DOTALL)  # as pandas writes one into a CSV
 _TEXT_COUNTS = {"pairs": (2,), "similarity": (2,), "span": (2,), "tagging": (1,), "choice": range(9)}
 
 
@@ -30,6 +31,7 @@ def infer_task(
     given = table.index(label) if label else None
     kind = kind or ("choice" if options else found.structured_kind(given))
     target = found.label(kind) if given is None else given
+    _check_lists(table, target)
     inputs = [*map(table.index, texts)] or found.texts(kind)
     if kind is None:
         numeric = _is_numeric(table, target)
@@ -51,6 +53,13 @@ def _check_last_row(table: Table) -> None:
     first, *rest = table.rows[-1]
     if names.TOTAL.fullmatch(fold(str(first))) and all(not x or NUMBER.fullmatch(str(x)) for x in rest):
         raise table.error(-1, f"{first!r} looks like a row of totals, not an example; delete it")
+
+
+def _check_lists(table: Table, column: int) -> None:
+    cells = table.column(column)
+    if all(isinstance(cell, str) and _WRITTEN_LIST.fullmatch(cell) for cell in cells):
+        cause = f"column {table.columns[column]!r} holds lists written as text; save the table as JSON Lines"
+        raise table.error(0, cause)
 
 
 def _with_labels(task: Task, table: Table, column: int) -> Task:
@@ -161,6 +170,8 @@ class _Columns:
             found = sorted(self._named(names.TEXT), key=second.__contains__)
             prose = [i for i in self.free if self._holds(i, str) and not self._holds_labels(i)]
             paired = kind in ("pairs", "similarity") and len(found) < 2
+            if kind is None and len(found) == 1 and set(prose) & set(self._named(names.REPLY)):
+                raise self.doubt("the text, which may be a pair,", "--text (twice for a pair)")
             found = prose if paired or not found else found
         found = found or self.free
         if kind not in ("choice", "span") and len(found) not in (1, 2):

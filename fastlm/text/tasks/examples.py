@@ -157,7 +157,11 @@ def _answers(table: Table, row: int, column: int, context: str) -> list[tuple[in
             text, start = str(text).strip(), str(starts[index]) if index < len(starts) else ""
             places = [match.start() for match in re.finditer(f"(?={re.escape(text)})", context)]
             if not (text and places):
-                raise table.error(row, f"the answer {brief(text)} is not in the context; [] marks no answer")
+                advice = "[] marks no answer, and if the answers are classes, name their column with --label"
+                raise table.error(row, f"the answer {brief(text)} is not in the context; {advice}")
+            if not start.isdecimal():  # then "king" is not the end of "looking"
+                whole = rf"(?<!\w){re.escape(text)}(?!\w)"
+                places = [match.start() for match in re.finditer(whole, context)] or places
             near = int(start) if start.isdecimal() else 0
             place = min((abs(place - near), place) for place in places)[1]
             spans.append((place, place + len(text)))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tokenizers import Encoding, Tokenizer
 from torch import Tensor
 
+from fastlm.inference.finetuned.model import HEAD_FILE, TASK_FILE
 from fastlm.models import checkpoint
 from fastlm.text import vocabulary
 from fastlm.text.corpus import Corpus, CorpusWriter
@@ -47,7 +48,8 @@ class Objective(ABC):
         self.vocab_size = max(self.tokenizer.get_vocab().values()) + 1
         self.carried: dict[str, Tensor] = {}
         self.model = self._new_model() if model is None else self._adopt(model)
-        self.model.companions = files
+        # A fine-tuned ELMo's head does not fit the weights once they have moved.
+        self.model.companions = {name: x for name, x in files.items() if name not in (TASK_FILE, HEAD_FILE)}
         self.length = min(recipe.length, getattr(self.model.config, "max_length", recipe.length))
         if self.vocab_size > self.model.config.vocab_size:
             raise ValueError("the model's tokenizer has more tokens than the model has embeddings")

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 import fastlm
 from fastlm.cli import main
+from fastlm.training import train_on_texts
 from fastlm.training.finetune import finetune, metrics
 from fastlm.training.finetune.objective import Objective
 from fastlm.training.finetune.run import prepare
@@ -211,3 +212,9 @@ def test_two_processes_train_as_one_does(base, kind, task, mode, tmp_path):
     # ELMo's head has dropout, whose masks depend on how a batch is divided.
     assert together["loss"] == pytest.approx(alone.after["loss"], rel=0.2 if kind == "elmo" else 1e-3)
     assert fastlm.load(tmp_path / "out").task == fastlm.load(alone.folder).task
+
+
+def test_pretraining_a_fine_tuned_elmo_leaves_its_head_behind(base, tmp_path):
+    tuned, out = tune(base("elmo"), "classification", tmp_path, steps=1).folder, tmp_path / "onward"
+    train_on_texts("elmo", ["the film was great\n" * 60], out, start=tuned, steps=1, progress=False)
+    assert not (out / "0_Task").exists()
