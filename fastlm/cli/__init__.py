@@ -4,6 +4,8 @@ Command modules import PyTorch inside their functions, so that `--help` answers 
 user's mistake by raising ValueError or OSError.
 """
 
+import io
+import re
 import sys
 from collections.abc import Sequence
 
@@ -16,6 +18,7 @@ app = typer.Typer(
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
+    result_callback=lambda _: sys.stdout.flush(),  # here, and not at exit, typer hushes a closed pipe
 )
 app.command()(training.demo)
 app.command()(info.info)
@@ -37,8 +40,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _refuse(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except ValueError as error:
         return _refuse(str(error))
+    except (MemoryError, RuntimeError) as error:
+        # PyTorch's allocator on the CPU raises a plain RuntimeError.
+        if not isinstance(error, MemoryError) and not re.search("out of memory|allocate memory", str(error)):
+            raise
+        return _refuse("out of memory; try a smaller model, batch or input")
 
 
 def _refuse(message: str, status: int = 1) -> int:
+    try:
+        sys.stdout.flush()
+    except OSError:  # Python would report a full disk again at exit
+        sys.stdout = io.StringIO()
     print("fastlm:", *(line.strip() for line in message.splitlines()), file=sys.stderr)
     return status

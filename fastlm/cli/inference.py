@@ -159,6 +159,8 @@ def predict(
         _check_output(out, file, overwrite)
     table = _table(file, encoding, format, delimiter, header) if file else _table_of(texts or [], pair or [])
     lm = _start(model, device, dtype)
+    if pair and lm.head() == "token":
+        raise ValueError("this model tags the words of one text, so it takes no --pair")
     inputs = lm.inputs_of(table, columns or ()) if file else [row if pair else row[0] for row in table.rows]
     _note_blanks(table, inputs)
     with _counting_cuts():
@@ -171,7 +173,7 @@ def predict(
         write_csv(sys.stdout, *files.labelled_table(table, results))
     else:
         for number, record in ((n, x) for n, result in enumerate(results, 1) for x in files.records(result)):
-            print(number, *(f"{x:.4f}" if isinstance(x, float) else x for x in record.values()), sep="\t")
+            print(number, *map(_cell, record.values()), sep="\t")
 
 
 def perplexity(
@@ -216,6 +218,11 @@ def _start(model: str, device: str | None, dtype: str) -> "LanguageModel":
     if isinstance(sys.stdout, io.TextIOWrapper):  # a result may hold any character, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8")
     return fastlm.load(model, device, dtype)
+
+
+def _cell(value: object) -> str:
+    """An answer may hold a tab or a line's end, which would break its row."""
+    return f"{value:.4f}" if isinstance(value, float) else " ".join(str(value).split())
 
 
 def _check_source(texts: Sequence[str] | None, file: Path | None) -> None:

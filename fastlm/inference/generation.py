@@ -13,6 +13,8 @@ from fastlm.models.gpt import GPT
 
 # A batch's cache holds this many times the tokens of a batch that is only read.
 _CACHE_BATCHES = 4
+# However short, a row counts as this many tokens, since it also holds a score for each of the vocabulary.
+_SHORTEST_ROW = 32
 # Steps that run before the host looks at their tokens, which makes it wait for a GPU.
 CPU_STEPS_AT_ONCE, GPU_STEPS_AT_ONCE = 1, 16
 
@@ -41,7 +43,9 @@ def new_tokens(
 ) -> Iterator[tuple[int, list[int]]]:
     """A prompt's index and some of its next tokens, as they come. The end-of-text token is left out."""
     draws, budget = sampling.draws(len(prompts), steps), _CACHE_BATCHES * batch_tokens(model.device)
-    for indices in by_length([len(ids) + steps if steps else 0 for ids in prompts], budget):
+    for indices in by_length(
+        [max(len(ids) + steps, _SHORTEST_ROW) if steps else 0 for ids in prompts], budget
+    ):
         batch = decoder(model, [prompts[index] for index in indices], draws[indices], sampling)
         yield from _until_ended(batch, indices, steps)
 

@@ -36,7 +36,7 @@ COMPANIONS = (
 
 def resolve(name: str | os.PathLike[str]) -> Path:
     """The folder of a model: `name` itself, or the Hub model of that name, downloaded if need be."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.is_dir():
         return path
     if path.exists():
@@ -172,7 +172,7 @@ def write(
     metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Write a model folder. Each file is replaced whole or not at all, and the config comes last."""
-    folder = Path(folder).expanduser()
+    folder = Path(os.path.expanduser(folder))
     text = json.dumps({**config, "fastlm_format": FORMAT_VERSION}, indent=2, sort_keys=True) + "\n"
     on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with replacing(folder / WEIGHTS) as scratch:

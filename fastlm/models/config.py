@@ -11,6 +11,11 @@ PROBLEMS = ("regression", "single_label_classification", "multi_label_classifica
 LARGEST_SIZE = 2**24
 
 
+def require_number(name: str, value: Any, kind: Any, low: float, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, kind) or not (value is None or low <= value <= high):
+        raise ValueError(f"{name} must be a number from {low} to {high:,}, not {value!r}")
+
+
 @dataclass(kw_only=True)
 class TransformerConfig:
     """What GPT and BERT have in common. docs/models.md describes each field."""
@@ -51,13 +56,17 @@ class TransformerConfig:
 
     def __post_init__(self) -> None:
         for name in ("vocab_size", "max_length", "width", "layers", "heads"):
-            self._require_number(name, int, 1, LARGEST_SIZE)
-        self._require_number("inner_width", int | None, 1, LARGEST_SIZE)
-        self._require_number("pad_id", int | None, -1, self.vocab_size - 1)
+            require_number(name, getattr(self, name), int, 1, LARGEST_SIZE)
+        require_number("inner_width", self.inner_width, int | None, 1, LARGEST_SIZE)
+        require_number("pad_id", self.pad_id, int | None, -1, self.vocab_size - 1)
+        # Small models often keep GPT-2's two ids, outside their own vocabulary.
+        require_number("bos_id", self.bos_id, int | None, -1, LARGEST_SIZE)
+        for token in self.eos_id if isinstance(self.eos_id, list) else [self.eos_id]:
+            require_number("eos_id", token, int | None, -1, LARGEST_SIZE)
         for name in ("dropout", "eps", "init_std"):
-            self._require_number(name, int | float, 0, 1)
+            require_number(name, getattr(self, name), int | float, 0, 1)
         for name in ("attention_dropout", "embedding_dropout", "head_dropout"):
-            self._require_number(name, int | float | None, 0, 1)
+            require_number(name, getattr(self, name), int | float | None, 0, 1)
         for name in (option.name for option in fields(self) if option.type is bool):
             self._require_choice(name, (True, False))
         self._require_choice("family", self.families)
@@ -85,11 +94,6 @@ class TransformerConfig:
 
     def get_text_config(self) -> "TransformerConfig":
         return self
-
-    def _require_number(self, name: str, kind: Any, low: float, high: float) -> None:
-        value = getattr(self, name)
-        if not isinstance(value, kind) or not (value is None or low <= value <= high):
-            raise ValueError(f"{name} must be a number from {low} to {high:,}, not {value!r}")
 
     def _require_choice(self, name: str, choices: tuple[object, ...]) -> None:
         if getattr(self, name) not in choices:
@@ -125,7 +129,7 @@ class BERTConfig(TransformerConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_number("segments", int, int(self.family != "distilbert"), LARGEST_SIZE)
+        require_number("segments", self.segments, int, int(self.family != "distilbert"), LARGEST_SIZE)
         if self.next_sentence_head and self.family != "bert":
             raise ValueError(f"{self.family} has no next-sentence head")
         if not self.pooler and (self.next_sentence_head or self.task == "sequence"):

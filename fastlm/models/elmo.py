@@ -1,6 +1,7 @@
 """ELMo: word vectors from a forward and a backward language model that share a character encoder."""
 
 import os
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -83,10 +84,11 @@ class ELMo(nn.Module):
         with torch.device("meta"):
             model = cls(config, **options)
         target = torch.get_default_device() if device is None else device
+        state = {key: weights[key].to(target, dtype) for key in weights}
         try:
-            model.load_state_dict({key: weights[key].to(target, dtype) for key in weights}, assign=True)
+            model.load_state_dict(state, assign=True)
         except RuntimeError as error:
-            raise ValueError(f"cannot load {name}: {' '.join(str(error).split())}") from error
+            raise ValueError(f"cannot load {name}: {textwrap.shorten(str(error), 300)}") from error
         model.companions = checkpoint.read_companions(folder)
         return model.eval()
 
@@ -220,7 +222,7 @@ def _read_config(folder: Path) -> ELMoConfig:
         raise ValueError(f"{folder} holds a model of type {kind!r}, not an ELMo")
     try:
         return ELMoConfig(**fields)
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         raise ValueError(f"{folder / checkpoint.CONFIG} is damaged: {error}") from error
 
 

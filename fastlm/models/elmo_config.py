@@ -1,8 +1,21 @@
 """The shape of an ELMo, and the published sizes."""
 
+import math
 from dataclasses import dataclass
 
+from fastlm.models.config import LARGEST_SIZE, require_number
+
 PUBLISHED_FILTERS = ((1, 32), (2, 32), (3, 64), (4, 128), (5, 256), (6, 512), (7, 1024))
+_MOST_MODULES = 256  # each is built before the weights can show that the count is wrong
+_RANGES = {
+    "hidden_size": (1, LARGEST_SIZE),
+    "projection_size": (1, LARGEST_SIZE),
+    "character_size": (1, LARGEST_SIZE),
+    "vocab_size": (0, LARGEST_SIZE),
+    "layers": (1, _MOST_MODULES),
+    "highways": (0, _MOST_MODULES),
+    "max_characters": (3, 1024),
+}
 
 
 @dataclass
@@ -28,16 +41,15 @@ class ELMoConfig:
         self.filters = tuple((width, count) for width, count in self.filters)
         if self.activation not in ("relu", "tanh"):
             raise ValueError(f"ELMo's activation must be 'relu' or 'tanh', not {self.activation!r}")
-        for name in ("hidden_size", "projection_size", "layers", "character_size"):
-            if getattr(self, name) < 1:
-                raise ValueError(f"ELMo's {name} must be positive, not {getattr(self, name)}")
-        if self.max_characters < 3:
-            raise ValueError(f"ELMo's max_characters must be at least 3, not {self.max_characters}")
-        if not self.filters or not all(0 < w <= self.max_characters and n > 0 for w, n in self.filters):
-            raise ValueError(
-                f"ELMo's filters must be (width, count) pairs with widths from 1 to {self.max_characters}, "
-                f"not {self.filters}"
-            )
+        for name, (low, high) in _RANGES.items():
+            require_number(name, getattr(self, name), int, low, high)
+        for name in ("cell_clip", "proj_clip"):
+            require_number(name, getattr(self, name), int | float | None, 0, math.inf)
+        require_number("dropout", self.dropout, int | float, 0, 1)
+        require_number("the number of filters' widths", len(self.filters), int, 1, _MOST_MODULES)
+        for width, count in self.filters:
+            require_number("the width of filters", width, int, 1, self.max_characters)
+            require_number("the count of filters", count, int, 1, LARGEST_SIZE)
 
 
 SIZES = {

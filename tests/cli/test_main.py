@@ -1,11 +1,14 @@
 import io
+import os
 import re
 import subprocess
 import sys
 from pydoc_data.topics import topics
 
 import pytest
+import torch
 
+import fastlm
 from fastlm.cli import main
 from fastlm.ops.backends import OPS
 
@@ -83,3 +86,26 @@ def test_a_mistake_gives_one_line_and_a_failing_status(tmp_path, monkeypatch, ca
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1)
     assert message in err
+
+
+@pytest.mark.parametrize("allocate", [torch.empty, bytearray])
+def test_running_out_of_memory_gives_one_line(monkeypatch, capsys, allocate):
+    monkeypatch.setattr(fastlm, "load", lambda *_: allocate(1 << 58))
+    assert main(["fill", "model", "[MASK]"]) == 1
+    assert capsys.readouterr().err == "fastlm: out of memory; try a smaller model, batch or input\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize(("sink", "lines"), [("pipe", 0), ("/dev/full", 1)])
+def test_output_that_cannot_be_written_is_not_reported_at_exit(sink, lines):
+    program = "from fastlm.cli import app, main; app.command('say')(lambda: print(1)); exit(main(['say']))"
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, open("/dev/full", "w") as full:
+        run = subprocess.run(
+            [sys.executable, "-c", program],
+            stdout=pipe if sink == "pipe" else full,
+            stderr=subprocess.PIPE,
+            env=os.environ | {"PYTHONUNBUFFERED": ""},
+        )
+    assert (run.returncode, run.stderr.count(b"\n")) == (1, lines)

@@ -7,7 +7,7 @@ import pytest
 
 import fastlm
 from fastlm.cli import main
-from fastlm.inference import files
+from fastlm.inference import Answer, LanguageModel, files
 from fastlm.text import files as text_files
 from tests.inference.tiny import LONG, TEXTS
 
@@ -95,6 +95,19 @@ def test_predict_gives_a_row_an_entity_and_answers_questions(command):
     _, out, _, lm = command("predict", "BertForQuestionAnswering", "where?", "dog?", "--pair", TEXTS[0])
     expected = lm.predict([("where?", TEXTS[0]), ("dog?", TEXTS[0])])
     assert [line.split("\t")[1] for line in out.splitlines()] == [answer.text for answer in expected]
+
+
+def test_a_tagger_refuses_a_pair(command):
+    status, out, err, _ = command(
+        "predict", "BertForTokenClassification", "a", "--pair", "b", labels=("N", "V")
+    )
+    assert (status, out, "no --pair" in err) == (1, "", True)
+
+
+def test_an_answer_across_lines_stays_one_row(command, monkeypatch):
+    monkeypatch.setattr(LanguageModel, "predict", lambda *_: [Answer("New\n\tYork", 0, 9, 0.5)])
+    _, out, _, _ = command("predict", "BertForQuestionAnswering", "where?", "--pair", "New\n\tYork")
+    assert out == "1\tNew York\t0\t9\t0.5000\n"
 
 
 def test_warm_up_saves_a_published_elmo_with_its_start_state(shared_data, tmp_path):

@@ -105,3 +105,10 @@ def test_streaming_never_splits_a_character(lm):
 def test_a_request_that_cannot_be_met_is_refused_before_any_text(lm, prompt, options, message):
     with pytest.raises(ValueError, match=message):
         lm.stream(prompt, **options)
+
+
+def test_many_short_prompts_do_not_share_one_table_of_logits(lm):
+    rows = []
+    lm.model.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    assert lm.generate(["a"] * 5000, 1) == [lm.generate("a", 1)] * 5000
+    assert max(rows) <= batches.batch_tokens(lm.model.device) // 8

@@ -117,3 +117,26 @@ def test_int8_leaves_no_float_copy_of_a_block_and_keeps_the_logits(saved, archit
     assert {x.dtype for x in rounded.blocks.state_dict().values() if x.dim() == 2} == {torch.int8}
     with torch.no_grad():
         assert (rounded(ids).logits - exact(ids).logits).norm() < 0.03 * exact(ids).logits.norm()
+
+
+@pytest.mark.parametrize("value", [10**30, 10**7, -2, 1.5, True, "a", [[1]]])
+def test_an_absurd_number_in_a_config_is_refused_in_a_short_line(saved, tmp_path, value):
+    fastlm.ELMo(hidden_size=8, projection_size=4, filters=[(1, 4)]).save_pretrained(tmp_path / "elmo")
+    shutil.copytree(saved("GPT2LMHeadModel").folder, tmp_path / "gpt")
+    ids = " bos_token_id eos_token_id" if value != 10**7 else ""
+    keys = {
+        "elmo": "layers highways hidden_size projection_size max_characters vocab_size filters",
+        "gpt": "n_layer n_embd n_head n_positions vocab_size" + ids,
+    }
+    for name, names in keys.items():
+        path = tmp_path / name / "config.json"
+        config = json.loads(path.read_text())
+        for key in names.split():
+            path.write_text(json.dumps(config | {key: value}))
+            with pytest.raises(ValueError, match=r"^.{,500}$"):
+                fastlm.load(path.parent)
+
+
+def test_the_home_of_an_unknown_user_is_a_missing_folder():
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        fastlm.load("~nobody-at-all/model")
