@@ -5,7 +5,7 @@ EXTENSION_SOURCES := setup.py $(wildcard csrc/*.h csrc/*.cpp csrc/cpu/*)
 KERNEL_TESTS := tests/ops tests/test_optim.py tests/nn/test_recurrent.py tests/nn/test_int8.py \
 	-k "not triton and not compiles and not shards"
 
-.PHONY: demo test test-exhaustive test-oldest lint bench peers sanitize emulate gpu-report
+.PHONY: demo test test-exhaustive test-oldest test-install lint bench peers sanitize emulate gpu-report
 
 demo: .venv/built
 	$(BIN)/fastlm demo
@@ -21,6 +21,14 @@ test-exhaustive: .venv/built
 test-oldest: .venv/built
 	$(BIN)/pip install -q --upgrade --no-deps --target build/triton-3.6 'triton==3.6.*'
 	PYTHONPATH=build/triton-3.6 $(BIN)/pytest -q tests/kernels -m '' -k compile $(ARGS)
+
+# A wheel from the sdist, with no development package beside it to hold its dependencies back.
+test-install:
+	rm -rf build/user && $(PYTHON) -m venv build/user
+	build/user/bin/pip install -q build
+	build/user/bin/python -m build --outdir build/user/dist .
+	build/user/bin/pip install -q build/user/dist/*.whl
+	cd build/user && bin/fastlm demo --steps 5
 
 lint: .venv/built
 	$(BIN)/ruff check .

@@ -17,6 +17,7 @@ class Recipe(Settings):
     tokenizer: str | None = None  # a kind or a model to take it from; None for the model's usual kind
     vocab_size: int = 2048
     samples: int = 8192  # of ELMo's sampled softmax, which serves vocabularies of over twice as many words
+    neighbours: bool = False  # whether a new BERT starts with heads that attend to neighbouring tokens
     model: dict[str, Any] = field(default_factory=dict)  # fields of the model's config
 
     def __post_init__(self) -> None:
@@ -51,6 +52,14 @@ def _bert(width: int, layers: int) -> Recipe:
     return replace(recipe, decay="linear", final_rate=0.0, weight_decay=0.01, betas=(0.9, 0.999))
 
 
+def _small_bert(
+    steps: int, rows: int, length: int, rate: float, words: int, width: int, layers: int
+) -> Recipe:
+    spread = 0.02 * math.sqrt(768 / width)  # gives the activations that BERT-base starts with
+    recipe = _recipe(steps, rows, length, rate, words, width=width, layers=layers, heads=4, init_std=spread)
+    return replace(recipe, neighbours=True)
+
+
 def _elmo(size: str) -> Recipe:
     shape = {name: value for name, value in asdict(ELMO_SIZES[size]).items() if name != "vocab_size"}
     return _recipe(1_000_000, 384, 20, 1e-3, 793_471, **shape)
@@ -80,8 +89,8 @@ SIZES = {
         "xl": _gpt2(2e-4, 1600, 48),
     },
     "bert": {
-        "tiny": _recipe(600, 24, 64, 1.5e-3, 2048, width=128, layers=2, heads=4),
-        "mini": _recipe(10_000, 32, 128, 7e-4, 8192, width=256, layers=4, heads=4),
+        "tiny": _small_bert(600, 24, 64, 2.5e-3, 2048, width=128, layers=2),
+        "mini": _small_bert(10_000, 32, 128, 7e-4, 8192, width=256, layers=4),
         "base": _bert(768, 12),
         "large": _bert(1024, 24),
     },

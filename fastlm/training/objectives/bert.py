@@ -15,6 +15,7 @@ from fastlm.text import vocabulary
 from fastlm.training.batches import BertIds, Ids, MaskedWindows, SentencePairs
 from fastlm.training.job import MicroBatch
 from fastlm.training.objectives.base import Objective, Tokenizers, sample
+from fastlm.training.objectives.neighbours import attend_to_neighbours
 
 _FEWEST_HELD_OUT_ROWS, _MOST_HELD_OUT_ROWS = 64, 1024
 
@@ -67,7 +68,10 @@ class MaskedPairs(Objective):
 
     def _new_model(self) -> BERT:
         shape = {"max_length": self.recipe.length, **self.recipe.model}
-        return BERT(vocab_size=self.vocab_size, pad_id=self._special(vocabulary.PAD, "<pad>"), **shape)
+        model = BERT(vocab_size=self.vocab_size, pad_id=self._special(vocabulary.PAD, "<pad>"), **shape)
+        if self.recipe.neighbours:
+            attend_to_neighbours(model)
+        return model
 
     def _prepare(self) -> None:
         super()._prepare()
