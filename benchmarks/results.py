@@ -86,9 +86,9 @@ def summarise(results: Iterable[Result]) -> list[Row]:
     return [Row(group) for group in groups.values()]
 
 
-def table(rows: Iterable[Sequence[str]]) -> str:
-    """Markdown, padded so that it also reads well in a terminal."""
-    lines = [COLUMNS, *rows]
+def table(rows: Iterable[Sequence[str]], columns: Sequence[str] = COLUMNS) -> str:
+    """Markdown, padded so that it also reads well in a terminal. `columns` picks among the rows' cells."""
+    lines = [[cells[COLUMNS.index(name)] for name in columns] for cells in (COLUMNS, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

@@ -8,7 +8,7 @@ from benchmarks.machine import DEVICE, peak_memory
 from benchmarks.publish import BEGIN, END, publish
 from benchmarks.results import Result, read, record, summarise
 
-RESULT = Result("LSTM", "small", "torch.nn", "seconds", 0.001, 0.002, 2.0, 3, 1.5, 0.5, "fastlm 0.1")
+RESULT = Result("GRU", "small", "torch.nn", "seconds", 0.001, 0.002, 2.0, 3, 1.5, 0.5, "fastlm 0.1")
 
 
 @pytest.mark.parametrize(
@@ -50,12 +50,17 @@ def test_recording_merges_and_publishing_keeps_the_rest_of_the_page(tmp_path):
     large, again = replace(RESULT, shape="large"), replace(RESULT, ratio=8.0)
     record("Some CPU, 2 threads", [RESULT, large], tmp_path)
     assert read(record("Some CPU, 2 threads", [again], tmp_path)) == ("Some CPU, 2 threads", [again, large])
-    page = tmp_path / "page.md"
-    page.write_text(f"before\n{BEGIN}stale{END}\nafter\n")
-    publish(tmp_path, page)
-    text = page.read_text(encoding="utf-8")
-    assert text.startswith(f"before\n{BEGIN}")
-    assert text.endswith(f"{END}\nafter\n")
-    assert "4.00x" in text
-    assert "stale" not in text
-    assert (tmp_path / "page.png").exists()
+    record("Some CPU, 2 threads", [replace(RESULT, work="No headline")], tmp_path)
+    (tmp_path / "docs").mkdir()
+    pages = tmp_path / "README.md", tmp_path / "docs" / "benchmarks.md"
+    for page in pages:
+        page.write_text(f"before\n{BEGIN}stale{END}\nafter\n")
+    publish(tmp_path, tmp_path)
+    texts = [page.read_text(encoding="utf-8") for page in pages]
+    for text in texts:
+        assert text.startswith(f"before\n{BEGIN}")
+        assert text.endswith(f"{END}\nafter\n")
+        assert "4.00x" in text
+        assert "stale" not in text
+    assert ["No headline" in text for text in texts] == [False, True]
+    assert (tmp_path / "docs" / "benchmarks.png").exists()

@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fastlm.ops.backends import SHAPES_ONLY, choose, launchers
+from fastlm.ops.backends import SHAPES_ONLY, choose, is_little_work, launchers
 from fastlm.ops.checks import check_float, check_like
 from fastlm.ops.linear import matmul
 from fastlm.ops.primitive import (
@@ -137,6 +138,19 @@ class _LinearCrossEntropy(torch.autograd.Function):
         )
 
 
+def _suits_pytorch(rows: Tensor, weight: Tensor, targets: Tensor, ignore_index: int) -> bool:
+    """A small call in 32 bits or more whose labels all count: there PyTorch's loss is ours."""
+    count = rows.shape[0]
+    if (
+        rows.dtype.itemsize < 4
+        or not is_little_work("linear", rows, (count + 4) * weight.numel())
+        or not count
+    ):
+        return False
+    least, most = map(int, targets.aminmax())
+    return least >= 0 and most < weight.shape[0] and not least <= ignore_index <= most
+
+
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -166,6 +180,9 @@ def linear_cross_entropy(
     targets = labels.reshape(-1).long()
     backend = choose(rows, weight, bias)
     summing = "none" if reduction == "none" else "sum"
+    if backend == "cpu" and not autocast and _suits_pytorch(rows, weight, targets, ignore_index):
+        loss = F.cross_entropy(F.linear(rows, weight, bias), targets, reduction=reduction)
+        return loss.view(labels.shape) if reduction == "none" else loss
     if backend == "reference":
         if not (
             torch.compiler.is_compiling() or hidden.is_meta or torch._C._are_functorch_transforms_active()

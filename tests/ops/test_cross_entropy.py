@@ -82,3 +82,27 @@ def test_a_float16_bias_gradient_over_many_rows():
         labels = torch.ones(70_000, dtype=torch.int64)
         loss = fastlm.linear_cross_entropy(torch.zeros(70_000, 1), torch.ones(2, 1), labels, bias=bias)
     torch.testing.assert_close(torch.autograd.grad(loss, bias)[0], torch.tensor([1.0, -1.0]))
+
+
+@pytest.mark.usual_thresholds
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("labels", [[0, 4, 2], [3, -100, 1], [1, 1, 1], [-100] * 3, []])
+@pytest.mark.parametrize("ignore_index", [-100, 1])
+def test_small_calls_give_what_the_kernels_give(labels, reduction, ignore_index):
+    labels = torch.tensor([[ignore_index if x < 0 else x for x in labels]], dtype=torch.int64)
+    inputs = [torch.randn(*labels.shape, 4), torch.randn(5, 4), torch.randn(5)]
+
+    def loss(hidden, weight, bias):
+        options = {"bias": bias, "ignore_index": ignore_index, "reduction": reduction}
+        return fastlm.linear_cross_entropy(hidden, weight, labels, **options)
+
+    found = results_of(loss, inputs)
+    with fastlm.backend("cpu"):
+        torch.testing.assert_close(found, results_of(loss, inputs))
+
+
+@pytest.mark.usual_thresholds
+@pytest.mark.parametrize("label", [-1, 5])
+def test_small_calls_name_a_label_outside_the_vocabulary(label):
+    with pytest.raises(ValueError, match="vocabulary of 5"):
+        fastlm.linear_cross_entropy(torch.ones(1, 4), torch.ones(5, 4), torch.tensor([label]))

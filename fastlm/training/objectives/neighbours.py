@@ -1,7 +1,7 @@
 """First weights with which a new BERT attends to neighbouring tokens.
 
-From random weights, a small BERT predicts little better than a unigram model for thousands of steps, until its
-heads happen on the positions next to a mask.
+From random weights, a small BERT predicts little better than a unigram model for thousands of steps, until
+its heads happen on the positions next to a mask.
 """
 
 import math
@@ -16,8 +16,10 @@ _GAIN = 0.7
 
 @torch.no_grad()
 def attend_to_neighbours(model: BERT) -> None:
-    """Writes waves into the first features of the positions, and points the first block's heads at the offsets
-    1, -1, 2, -2 and so on. A head's query is its token's waves, turned by that offset."""
+    """Points the first block's heads at the offsets 1, -1, 2, -2 and so on.
+
+    The positions' first features become waves. A head's key is those waves, and its query the same, turned.
+    """
     config = model.config
     waves = config.width // config.heads // 2
     golden_ratio = (1 + math.sqrt(5)) / 2  # spreads the frequencies, and gives them no common period
