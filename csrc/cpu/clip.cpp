@@ -15,12 +15,23 @@ FASTLM_INLINE V power(V x, bool squares) {
   return squares ? x * x : abs(x);
 }
 
+// The bits of non-negative floats are ordered like integers, with NaN on top.
+template <class R>
+double largest(Span x, Range elements) {
+  Index<R> bits{};
+  each_vector<R>(elements,
+                 [&bits, x](Lanes<R> at) { bits = max(bits, bit_cast<Index<R>>(abs(load(x, at)))); });
+  return bit_cast<Vec<R>>(Index<R>{max_lanes(bits)})[0];
+}
+
 // The sum over `count` runs that lie `apart`, given `quick`, the same sum taken in float.
 double checked_sum(double quick, Span x, int64_t size, int count, int64_t apart, bool squares) {
   // Outside these bounds float may have overflowed, or lost small terms to underflow.
   if (x.dtype != DType::kFloat64 && quick > 1e-30 && quick < 1e37) return quick;
   double total = 0;
   for (int i = 0; i < count; ++i) {
+    // An embedding's gradient is mostly zeros, which need no slow sum.
+    if (x.dtype != DType::kFloat64 && largest<float>(x + i * apart, {0, size}) == 0) continue;
     total +=
         sum_over<double>(size, [=](Lanes<double> at) { return power(load(x, at + i * apart), squares); });
   }
@@ -43,15 +54,6 @@ double power_sum(Span x, int64_t size, bool squares) {
     total += checked_sum(quick, x + begin, end - begin, kStreams, apart, squares);
   }
   return total + checked_sum(0, x + kStreams * apart, size - kStreams * apart, 1, 0, squares);
-}
-
-// The bits of non-negative floats are ordered like integers, with NaN on top.
-template <class R>
-double largest(Span x, Range elements) {
-  Index<R> bits{};
-  each_vector<R>(elements,
-                 [&bits, x](Lanes<R> at) { bits = max(bits, bit_cast<Index<R>>(abs(load(x, at)))); });
-  return bit_cast<Vec<R>>(Index<R>{max_lanes(bits)})[0];
 }
 
 }  // namespace
