@@ -24,12 +24,15 @@ void gelu_forward(int threads, In x, In bias, Out out, bool tanh) {
     using R = decltype(real);
     each_row_range(threads, x, [&](Range rows) {
       [[maybe_unused]] FlushDenormals flush;
+      Scratch scratch;
+      const R* shift = as_real<R>(bias.data, x.size[1], scratch.take<R>(x.size[1]));
       for (int64_t row = rows.begin; row < rows.end; ++row) {
-        const Span from = x.at(row), shift = bias.data, to = out.at(row);
-        each_vector<R>(x.size[1], [=](Lanes<R> at) {
-          Vec<R> input = shift ? load(from, at) + load(shift, at) : load(from, at), gate, slope;
-          gelu_gate(input, tanh, gate, slope);
-          store(to, at, input * gate);
+        with_dtype<R>(x.data.dtype, [&, from = x.at(row), to = out.at(row)](auto typed) {
+          each_vector<R>(x.size[1], [=](Lanes<R> at) {
+            Vec<R> input = load(typed(from), at) + load(shift, at), gate, slope;
+            gelu_gate(input, tanh, gate, slope);
+            store(typed(to), at, input * gate);
+          });
         });
       }
     });
@@ -39,15 +42,19 @@ void gelu_forward(int threads, In x, In bias, Out out, bool tanh) {
 void gelu_backward(int threads, In grad, In x, In bias, Out grad_x, In grad_bias, bool tanh) {
   with_real(x.data.dtype, [&](auto real) {
     using R = decltype(real);
+    Scratch scratch;
+    const R* shift = as_real<R>(bias.data, x.size[1], scratch.take<R>(x.size[1]));
     sum_over_rows<R>(threads, x, grad_bias.data, x.size[1], [&](int64_t row, R* sums, R*) {
       [[maybe_unused]] FlushDenormals flush;
-      const Span upstream = grad.at(row), from = x.at(row), shift = bias.data, to = grad_x.at(row);
-      each_vector<R>(x.size[1], [=](Lanes<R> at) {
-        Vec<R> input = shift ? load(from, at) + load(shift, at) : load(from, at), gate, slope;
-        gelu_gate(input, tanh, gate, slope);
-        const Vec<R> result = load(upstream, at) * (gate + input * slope);
-        store(to, at, result);
-        store(sums, at, load(sums, at) + result);
+      const Span upstream = grad.at(row), from = x.at(row), to = grad_x.at(row);
+      with_dtype<R>(from.dtype, [&](auto typed) {
+        each_vector<R>(x.size[1], [=](Lanes<R> at) {
+          Vec<R> input = load(typed(from), at) + load(shift, at), gate, slope;
+          gelu_gate(input, tanh, gate, slope);
+          const Vec<R> result = load(typed(upstream), at) * (gate + input * slope);
+          store(typed(to), at, result);
+          store(sums, at, load(sums, at) + result);
+        });
       });
     });
   });

@@ -11,7 +11,7 @@ from fastlm.models.inputs import IGNORED
 from fastlm.text.corpus import Corpus
 
 Ids = NDArray[np.int64]
-IS_NEXT, IS_RANDOM = 0, 1  # transformers' labels
+IS_RANDOM = 1  # transformers' next-sentence label; 0 is a true pair
 _CHOSEN, _MASKED, _REPLACED = 0.15, 0.8, 0.1
 
 
