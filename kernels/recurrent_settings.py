@@ -37,7 +37,7 @@ STEPPED = {
     100: Settings(gated=Setting(256, 4, 3), thin=Setting(512, 4, 4)),
 }
 PERSISTENT = {
-    80: Setting(256, 8, 4),
+    80: Setting(128, 8, 2),
     86: Setting(256, 8, 4),
     90: Setting(256, 8, 4),
     100: Setting(256, 8, 4),
