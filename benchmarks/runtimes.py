@@ -135,7 +135,16 @@ def _export_onnx(job: Embedding, path: Path) -> None:
     fused.model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     if job.dtype == "int8":
         extra = {"DefaultTensorType": onnx.TensorProto.FLOAT}
-        quantize_dynamic(fused.model, path, ["MatMul", "Attention"], per_channel=True, extra_options=extra)
+        # Without VNNI its products of full-range bytes saturate.
+        narrow = not torch.cpu._is_vnni_supported()
+        quantize_dynamic(
+            fused.model,
+            path,
+            ["MatMul", "Attention"],
+            per_channel=True,
+            reduce_range=narrow,
+            extra_options=extra,
+        )
     else:
         onnx.save_model(fused.model, path, "protobuf")
 
