@@ -27,7 +27,7 @@ def attend_to_neighbours(model: BERT) -> None:
     angles = torch.arange(len(model.positions.weight))[:, None] * frequencies
     used = slice(2 * waves)
     model.positions.weight[:, used] = _LOUDNESS * config.init_std * torch.cat([angles.cos(), angles.sin()], 1)
-    queries, keys, _ = model.blocks[0].qkv.weight.view(3, config.heads, -1, config.width)
+    queries, keys, _ = model.get_parameter("blocks.0.qkv.weight").view(3, config.heads, -1, config.width)
     for head in range(config.heads):
         turn = (head // 2 + 1) * (-1) ** head * frequencies
         cos, sin = turn.cos().diag(), turn.sin().diag()
