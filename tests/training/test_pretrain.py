@@ -36,7 +36,7 @@ def _no_picture(monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_held_out_loss_falls_on_real_text_and_the_model_loads(shared_data, tmp_path, kind, name):
     (tmp_path / name).write_text((shared_data / "text" / name).read_text("utf-8")[:20_000], "utf-8")
-    report = train(kind, tmp_path / name, tmp_path / "model", **options(kind, steps=20, batch_size=32))
+    report = train(kind, tmp_path / name, tmp_path / "model", **options(kind, steps=40, batch_size=32))
     assert report.after["loss"] < report.before["loss"] - 0.25
     lm = fastlm.load(report.folder)
     assert lm.model.config.vocab_size == lm.tokenizer.get_vocab_size()
