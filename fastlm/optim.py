@@ -13,8 +13,6 @@ from fastlm.ops.checks import same_device
 from fastlm.ops.clip import Gradients, check_limit, clip_factor
 from fastlm.spec import AdamWSettings
 
-_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-
 
 class AdamW(torch.optim.AdamW):
     """torch.optim.AdamW in one pass over memory, with global-norm clipping folded in.
@@ -45,7 +43,8 @@ class AdamW(torch.optim.AdamW):
         state = self.state[parameter]
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
-            state.update({name: torch.zeros_like(parameter) for name in _MOMENTS[: 2 + amsgrad]})
+            moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + amsgrad]
+            state.update({name: torch.zeros_like(parameter) for name in moments})
         # The count lives beside its parameter, so that skipping a step needs no word from the device.
         count = state["step"]
         if count.dtype is not torch.float32 or not same_device(count, parameter):
@@ -81,7 +80,7 @@ class AdamW(torch.optim.AdamW):
             slots = [
                 [
                     self._slot(x, grad, group["amsgrad"])
-                    for x in dict(zip(map(id, group["params"]), group["params"], strict=True)).values()
+                    for x in {id(x): x for x in group["params"]}.values()
                     if (grad := x.grad) is not None
                 ]
                 for group in self.param_groups

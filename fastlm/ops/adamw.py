@@ -11,9 +11,8 @@ from fastlm.ops.clip import is_sharded, memory_order
 from fastlm.reference import adamw as reference
 from fastlm.spec import AdamWSettings
 
-Slot = tuple[
-    Tensor, ...
-]  # parameter, gradient, float32 step count on their device, mean, mean square[, AMSGrad's peak]
+# Parameter, gradient, float32 step count on their device, mean, mean square[, AMSGrad's peak].
+Slot = tuple[Tensor, ...]
 
 
 def _local(slot: Any) -> Slot:

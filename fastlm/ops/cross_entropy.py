@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastlm.ops.backends import SHAPES_ONLY, choose, is_little_work, launchers
 from fastlm.ops.checks import check_float, check_like
-from fastlm.ops.linear import matmul
+from fastlm.ops.linear import linear_work, matmul
 from fastlm.ops.primitive import (
     autocast_dtype,
     cast,
@@ -140,12 +140,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
 def _suits_pytorch(rows: Tensor, weight: Tensor, targets: Tensor, ignore_index: int) -> bool:
     """A small call in 32 bits or more whose labels all count: there PyTorch's loss is ours."""
-    count = rows.shape[0]
-    if (
-        rows.dtype.itemsize < 4
-        or not is_little_work("linear", rows, (count + 4) * weight.numel())
-        or not count
-    ):
+    little = is_little_work("linear", rows, linear_work(rows, weight))
+    if not little or rows.dtype.itemsize < 4 or rows.shape[0] == 0:
         return False
     least, most = map(int, targets.aminmax())
     return least >= 0 and most < weight.shape[0] and not least <= ignore_index <= most

@@ -74,6 +74,11 @@ class _Linear(torch.autograd.Function):
         return grad_x, grad_weight, rows.sum(0) if needs_bias else None
 
 
+def linear_work(x: Tensor, weight: Tensor) -> int:
+    """In multiplications. Reading a weight costs about as much as four."""
+    return x.numel() * weight.shape[0] + 4 * weight.numel()
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """torch.nn.functional.linear, on our microkernel where that is the faster."""
     dense = x.layout == weight.layout == torch.strided and not (x.is_nested or x.is_complex())
@@ -81,10 +86,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     if dtype := autocast_dtype(x):
         x, weight, bias = cast(x, dtype), cast(weight, dtype), cast(bias, dtype)
-    # Reading a weight costs about as much as multiplying it four times.
-    work = x.numel() * weight.shape[0] + 4 * weight.numel()
-    if weight.shape[0] <= _FEW_OUTPUTS and x.dtype.itemsize > 2:
-        work = 0  # they would leave most of the microkernel's tile empty
+    # Few outputs would leave most of the microkernel's tile empty, however many rows there are.
+    work = 0 if weight.shape[0] <= _FEW_OUTPUTS and x.dtype.itemsize > 2 else linear_work(x, weight)
     if is_little_work("linear", x, work) or choose(x, weight, bias) != "cpu":
         return F.linear(x, weight, bias)
     check_float("input", x)
